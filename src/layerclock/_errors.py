@@ -1,0 +1,34 @@
+"""The exceptions that layerclock raises, and how their messages suggest names."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+from collections.abc import Sequence
+
+# What goes wrong during training is logged, not warned: a warning filter could turn it into an
+# exception and end the run.
+log = logging.getLogger("layerclock")
+
+
+class LayerclockError(RuntimeError):
+    """layerclock cannot do what was asked. The message says why, and what to do."""
+
+
+class UnknownLayerError(LayerclockError, KeyError):
+    """A name, path or pattern does not pick out the layers it should."""
+
+    __str__ = RuntimeError.__str__  # KeyError would print the message in quotes
+
+
+def suggest(wanted: str, paths: Sequence[str]) -> str:
+    """A sentence that lists the layer paths nearest to `wanted`."""
+    if not paths:
+        return "There are no layers to choose from."
+
+    def likeness(path: str) -> float:
+        forms = (path, path.rpartition("/")[2])
+        return max(difflib.SequenceMatcher(None, wanted, form).ratio() for form in forms)
+
+    nearest = sorted(paths, key=likeness, reverse=True)[:5]
+    return f"The nearest are {', '.join(map(repr, nearest))}."

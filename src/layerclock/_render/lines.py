@@ -1,0 +1,167 @@
+"""Choose, group and order the lines of a table."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from layerclock._render.text import counted
+from layerclock._results.profile import Profile, Row, Timing
+from layerclock._results.selection import positive_or_none
+from layerclock._results.sites import PASSES
+
+SORTS = ("total", "forward", "backward")
+
+
+@dataclass(frozen=True)
+class View:
+    sort: str | None = None
+    top: int | None = None
+    depth: int | None = None
+    by_type: bool = False
+
+    @classmethod
+    def parse(cls, sort: str | None, top: int | None, depth: int | None, by_type: bool) -> View:
+        if sort is not None and sort not in SORTS:
+            raise ValueError(f"sort must be 'total', 'forward' or 'backward', not {sort!r}.")
+        return cls(sort, positive_or_none("top", top), positive_or_none("depth", depth), by_type)
+
+    @property
+    def is_tree(self) -> bool:
+        return self.sort is None and self.top is None and not self.by_type
+
+
+class Cost(NamedTuple):
+    """Seconds: the median of a step, and the sum over all steps."""
+
+    median: float
+    total: float
+
+    @classmethod
+    def of(cls, timing: Timing | None) -> Cost | None:
+        return timing and cls(timing.median, timing.total)
+
+    @classmethod
+    def sum(cls, costs: Iterable[Cost | None]) -> Cost | None:
+        present = [cost for cost in costs if cost]
+        return cls(*map(sum, zip(*present, strict=True))) if present else None
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    type: str = ""
+    forward: Cost | None = None
+    backward: Cost | None = None
+    undivided: Cost | None = None  # time that belongs to neither pass
+    spread: float | None = None
+    branches: str = ""  # the lines of the tree to its left
+    note: str | None = None
+
+    def seconds(self, part: str | None = None) -> float:
+        """The sum over all steps, of one pass or of everything."""
+        parts = [getattr(self, part)] if part in PASSES else [self.forward, self.backward]
+        return sum(cost.total for cost in (*parts, self.undivided) if cost)
+
+
+def _spread(timing: Timing | None) -> float | None:
+    """Half the interquartile range over the median."""
+    if timing is None or len(timing.samples) < 4 or not timing.median:
+        return None
+    low, _, high = statistics.quantiles(timing.samples, method="inclusive")
+    return (high - low) / 2 / timing.median
+
+
+def _families(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """Rows by the path of their nearest ancestor among `rows`; "" for those with none."""
+    children: dict[str, list[Row]] = {"": []}
+    for row in rows:
+        parent = row.path.rpartition("/")[0]
+        while parent not in children:
+            parent = parent.rpartition("/")[0]
+        children[parent].append(row)
+        children[row.path] = []
+    return children
+
+
+def _line(row: Row, label: str, own: bool) -> Line:
+    forward, backward, both = (
+        (row.forward_self, row.backward_self, row._both_self)
+        if own
+        else (row.forward, row.backward, row._both)
+    )
+    calls = f" ×{row.calls:.3g}" if row.calls not in (0, 1) else ""
+    costs = Cost.of(forward), Cost.of(backward)
+    return Line(label + calls, row.type, *costs, spread=_spread(both), note=row.note)
+
+
+def _merged(label: str, type: str, lines: Sequence[Line]) -> Line:
+    forward = Cost.sum(line.forward for line in lines)
+    return Line(label, type, forward, Cost.sum(line.backward for line in lines))
+
+
+def _shown_rows(profile: Profile, depth: int | None) -> list[Row]:
+    return [row for row in profile.layers if depth is None or row.depth <= depth]
+
+
+def tree_lines(profile: Profile, depth: int | None) -> Iterator[Line]:
+    """A parent's line includes its children."""
+    children = _families(_shown_rows(profile, depth))
+
+    def below(parent: str, trunk: str) -> Iterator[Line]:
+        for row in children[parent]:
+            last = row is children[parent][-1]
+            twig, stem = ("", "") if not parent else ("└ ", "  ") if last else ("├ ", "│ ")
+            label = row.path.removeprefix(f"{parent}/")
+            yield replace(_line(row, label, own=False), branches=trunk + twig)
+            yield from below(row.path, trunk + stem)
+
+    return below("", "")
+
+
+def own_lines(profile: Profile, depth: int | None = None) -> list[tuple[Row, Line]]:
+    """Lines that do not overlap: a parent's line holds only what its children's lines do not."""
+    rows = _shown_rows(profile, depth)
+    children = _families(rows)
+    return [
+        (row, _line(row, f"{row.path} (own)" if children[row.path] else row.path, own))
+        for row in rows
+        for own in [depth is None or row.depth < depth]
+    ]
+
+
+def layer_lines(profile: Profile, view: View) -> list[Line]:
+    if view.is_tree:
+        return list(tree_lines(profile, view.depth))
+    lines = [line for _, line in own_lines(profile, view.depth)]
+    if view.by_type:
+        types: dict[str, list[Line]] = {}
+        for line in lines:
+            types.setdefault(line.type, []).append(line)
+        lines = [_merged(name, counted(len(each), "layer"), each) for name, each in types.items()]
+    lines.sort(key=lambda line: line.seconds(view.sort), reverse=True)
+    if view.top is not None and (rest := lines[view.top :]):
+        label = counted(len(rest), "other type" if view.by_type else "other layer")
+        lines[view.top :] = [_merged(label, "", rest)]
+    return lines
+
+
+def rest_lines(profile: Profile, view: View) -> list[Line]:
+    """What the step holds besides the layers shown."""
+    lines = []
+    too_deep = _families(profile.layers)[""] if view.depth else []
+    if hidden := [_line(row, "", False) for row in too_deep if row.depth > (view.depth or 0)]:
+        lines.append(_merged("deeper layers", "", hidden))
+    outside = [Cost.of(profile._outside.get(each)) for each in PASSES]
+    if any(outside):
+        forward, backward = outside
+        spread = _spread(profile._outside.get(None))
+        lines.append(Line("outside layers", "", forward, backward, spread=spread))
+    lines += [
+        Line(phase, undivided=Cost.of(timing), spread=_spread(timing))
+        for phase, timing in profile._phases.items()
+        if phase not in PASSES
+    ]
+    return lines

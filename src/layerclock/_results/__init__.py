@@ -1,0 +1,1 @@
+"""Records in, `Profile` out. Knows no framework."""

@@ -1,0 +1,66 @@
+"""A model's steps, sorted into groups that may be compared with each other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from layerclock._results.sites import Execution, Mode, Site
+from layerclock._results.steps import Step
+from layerclock._results.tally import Intervals, Route, Tally
+
+
+@dataclass
+class Series:
+    """The steps of one mode that ran in one way."""
+
+    mode: Mode
+    execution: Execution
+    timed: Tally = field(default_factory=Tally)
+    warm_up: Tally = field(default_factory=Tally)
+
+    @property
+    def shown(self) -> Tally:
+        return self.timed if self.timed.steps else self.warm_up
+
+
+class History:
+    def __init__(self) -> None:
+        self.series: dict[tuple[Mode, Execution], Series] = {}
+        self._started: set[tuple[Mode, Execution]] = set()  # outlives `clear`
+
+    def add(self, steps: Iterable[Step], sites: Sequence[Site]) -> None:
+        routes: dict[bytes, Route] = {}
+        placed = [self._place(step, sites, routes) for step in steps if step.pieces]
+        for (tally, route), alike in groupby(placed, key=lambda item: item[:2]):
+            tally.add(route, [intervals for _, _, intervals in alike])
+
+    def clear(self) -> None:
+        self.series.clear()
+
+    def best(self, mode: Mode) -> Series | None:
+        """The series to report: the latest, preferring one that got past its warm-up."""
+        return max(
+            (series for series in self.series.values() if series.mode == mode),
+            key=lambda series: (series.timed.steps > 0, series.shown.latest[-1].ends[-1]),
+            default=None,
+        )
+
+    def _place(
+        self, step: Step, sites: Sequence[Site], routes: dict[bytes, Route]
+    ) -> tuple[Tally, Route, Intervals]:
+        intervals = Intervals.of(step)
+        signature = intervals.sites.tobytes() + intervals.sources.tobytes()
+        if signature not in routes:
+            routes[signature] = Route(intervals, sites)
+        route = routes[signature]
+
+        mode: Mode = step.mode or ("train" if route.has_backward else "predict")
+        key = (mode, route.execution)
+        if key not in self.series:
+            self.series[key] = Series(*key)
+        warm_up = step.warm_up or key not in self._started
+        self._started.add(key)
+        series = self.series[key]
+        return series.warm_up if warm_up else series.timed, route, intervals

@@ -1,0 +1,98 @@
+"""One model's share of the process's recorder."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import threading
+import weakref
+
+from layerclock import _core
+from layerclock._results.history import History
+from layerclock._results.sites import Signal, Site
+from layerclock._results.steps import Records, StepCutter
+
+# Reading in large batches is cheap, and most of the buffer stays free for a long step.
+_READ_EVERY = _core.CAPACITY // 16
+
+_lock = threading.RLock()
+_journals: weakref.WeakSet[Journal] = weakref.WeakSet()
+_channels = itertools.count(1)
+_position = 0
+
+
+class Journal:
+    """Hands out the numbers that markers carry, and keeps what their records add up to."""
+
+    def __init__(self) -> None:
+        self.sites: list[Site] = []
+        self.notices: dict[str, None] = {}  # an ordered set
+        self._numbers: dict[Site, int] = {}
+        self._cutter = StepCutter()
+        self._history = History()
+        with _lock:
+            collect()
+            self.channel = next(_channels)
+            _journals.add(self)
+
+    def number(self, site: Site) -> int:
+        """The number that stands for `site` in a record."""
+        number = self._numbers.get(site)
+        if number is None:
+            with _lock:
+                number = self._numbers.setdefault(site, len(self.sites))
+                if number == len(self.sites):
+                    self.sites.append(site)
+        return number
+
+    def signal(self, signal: Signal, lane: int = 0) -> None:
+        _core.write((self.channel, signal, 0), lane)
+
+    def notice(self, message: str) -> None:
+        """Keep a sentence that every report of this model must show."""
+        self.notices[message] = None
+
+    def snapshot(self) -> tuple[History, int]:
+        """A private copy of all whole steps so far, and the number of records lost."""
+        with _lock:
+            collect()
+            history = copy.deepcopy(self._history)
+            history.add(self._cutter.waiting(), self.sites)
+            return history, self._cutter.dropped
+
+    def clear(self) -> None:
+        with _lock:
+            collect()
+            self._history.add(self._cutter.waiting(), self.sites)  # one may be the first step
+            self._history.clear()
+            self._cutter.forget_waiting()
+            self._cutter.dropped = 0
+
+    def take(self, records: Records, lost: int) -> None:
+        """Read this model's records among `records`, which follow a gap of `lost` records."""
+        records = records[records["channel"] == self.channel]
+        if lost and (len(records) or self._cutter.busy):
+            self._cutter.lose(lost)
+        if len(records):
+            self._history.add(self._cutter.feed(records), self.sites)
+
+
+def collect() -> None:
+    """Move what the recorder holds into the journals."""
+    global _position
+    with _lock:
+        records, _position, lost = _core.read(_position)
+        unserved = list(_journals)
+        try:
+            while unserved:
+                unserved[-1].take(records, lost)
+                unserved.pop()
+        finally:
+            for journal in unserved:  # after Ctrl-C, so that no step is read across the gap
+                journal._cutter.lose(len(records))
+
+
+def collect_if_due() -> None:
+    """Call this between steps, often enough that the recorder does not fill up."""
+    if _core.position() - _position >= _READ_EVERY:
+        collect()

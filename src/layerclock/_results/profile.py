@@ -1,0 +1,150 @@
+"""The immutable result of timing a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from layerclock._errors import UnknownLayerError, suggest
+from layerclock._results.sites import Execution, Mode, Phase, Shape
+
+if TYPE_CHECKING:
+    from layerclock._render.table import Table
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds per step, over the steps in which the thing timed ran.
+
+    `median` and `p95` come from `samples`, a bounded uniform sample. The rest is exact.
+    """
+
+    count: int
+    total: float
+    mean: float
+    median: float
+    p95: float
+    min: float
+    max: float
+    samples: tuple[float, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One layer. A pass that did not run is None, and `note` says why."""
+
+    name: str
+    path: str
+    type: str
+    depth: int
+    params: int
+    output_shape: Shape | tuple[Shape | None, ...] | None
+    calls: float
+    forward: Timing | None
+    backward: Timing | None
+    forward_self: Timing | None
+    backward_self: Timing | None
+    clock: str
+    note: str | None
+    # Both passes of each step together, with and without the layer's children.
+    _both: Timing | None = field(repr=False)
+    _both_self: Timing | None = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Event:
+    """A span of one step: a layer's pass, or with an empty path, a phase.
+
+    `start` and `end` are seconds on the steady clock. `step` counts the timed steps from 0.
+    """
+
+    step: int
+    path: str
+    phase: Phase
+    start: float
+    end: float
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Profile:
+    """Where the steps of one mode went. Print it, or look a layer up by path or name."""
+
+    model: str
+    mode: Mode
+    execution: Execution
+    device: str
+    batch_shape: Shape | None
+    step: Timing
+    layers: tuple[Row, ...]
+    events: tuple[Event, ...]
+    warmup: int
+    dropped: int
+    notes: tuple[str, ...]
+    _phases: Mapping[Phase, Timing]
+    _outside: Mapping[Phase | None, Timing]  # by pass; None is both together
+    _warmup_seconds: float
+    _only_warmup: bool
+
+    def __getitem__(self, key: str) -> Row:
+        if not isinstance(key, str):
+            raise TypeError(
+                f"Look a layer up by its path or name, not by {key!r}. "
+                "For a position, use profile.layers[i]."
+            )
+        rows = self._index.get(key, [])
+        if len(rows) > 1:
+            paths = ", ".join(repr(row.path) for row in rows)
+            raise UnknownLayerError(f"Several layers are named {key!r}. Use a path: {paths}.")
+        if not rows:
+            nearest = suggest(key, [row.path for row in self.layers])
+            raise UnknownLayerError(f"No layer in this profile is named {key!r}. {nearest}")
+        return rows[0]
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and key in self._index
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.layers)
+
+    def table(
+        self,
+        *,
+        sort: Literal["total", "forward", "backward"] | None = None,
+        top: int | None = None,
+        depth: int | None = None,
+        by_type: bool = False,
+    ) -> Table:
+        """A table to print, or to show in a notebook. With no arguments, the whole tree.
+
+        Args:
+            sort: Rank layers by their own time in both passes or in one, slowest first.
+            top: Show this many of the slowest layers, and one line for the others.
+            depth: Fold deeper layers into their parents.
+            by_type: Show one line for each type of layer.
+        """
+        from layerclock._render.table import Table, View
+
+        return Table(self, View.parse(sort, top, depth, by_type))
+
+    def __repr__(self) -> str:
+        return str(self._default_table())
+
+    def __rich__(self) -> Any:
+        return self._default_table()
+
+    def _repr_html_(self) -> str:
+        return self._default_table()._repr_html_()
+
+    def _default_table(self) -> Table:
+        from layerclock._render.table import Table
+
+        return Table(self, None)
+
+    @cached_property
+    def _index(self) -> dict[str, list[Row]]:
+        index: dict[str, list[Row]] = {}
+        for row in self.layers:
+            index.setdefault(row.name, []).append(row)
+        return index | {row.path: [row] for row in self.layers}

@@ -1,0 +1,73 @@
+"""Which layers the user asked to time."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from layerclock._errors import suggest
+
+
+def positive_or_none(name: str, value: Any) -> int | None:
+    """Check an argument that is a count of at least 1, or None for no limit."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number or None, not {value!r}.")
+    if value < 1:
+        raise ValueError(f"{name} must be 1 or more, not {value}. Pass None for no limit.")
+    return operator.index(value)
+
+
+def _matches(path: str, pattern: str) -> bool:
+    return path == pattern or fnmatchcase(path, pattern)  # a path may itself hold "[" or "*"
+
+
+@dataclass(frozen=True)
+class Selection:
+    depth: int | None = None
+    patterns: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, depth: int | None, only: str | Iterable[str] | None) -> Selection:
+        """Check the arguments of `instrument`."""
+        depth = positive_or_none("depth", depth)
+        if only is None:
+            return cls(depth)
+        several = isinstance(only, Iterable) and not isinstance(only, str)
+        patterns: tuple[Any, ...] = tuple(only) if several else (only,)
+        if not all(isinstance(pattern, str) for pattern in patterns):
+            raise TypeError(
+                f"only takes patterns of layer paths, such as 'block_1/*', not {only!r}. "
+                "For a layer object, pass its name."
+            )
+        if not patterns:
+            raise ValueError("only is empty, so nothing would be timed. Pass None for all layers.")
+        return cls(depth, patterns)
+
+    def includes(self, path: str) -> bool:
+        return self._reaches(path) and (
+            not self.patterns or any(_matches(path, pattern) for pattern in self.patterns)
+        )
+
+    def complaints(self, paths: Sequence[str]) -> list[str]:
+        """A message for each pattern that selects none of these paths."""
+        messages = []
+        for pattern in self.patterns:
+            matched = [path for path in paths if _matches(path, pattern)]
+            if not matched:
+                messages.append(
+                    f"only={pattern!r} matches no layer path. {suggest(pattern, paths)}"
+                )
+            elif not any(map(self._reaches, matched)):
+                messages.append(
+                    f"only={pattern!r} matches only layers below depth={self.depth}, such as "
+                    f"{matched[0]!r}. Raise depth or leave it out."
+                )
+        return messages
+
+    def _reaches(self, path: str) -> bool:
+        return self.depth is None or path.count("/") < self.depth

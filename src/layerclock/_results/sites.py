@@ -1,0 +1,49 @@
+"""What a record means.
+
+A record is a time with a (channel, site, tag) stamp. The channel names the instrumented model.
+A site of zero or more says "from now on the time belongs here", and holds until the next record
+of the same channel and lane. A negative site is a `Signal`, which says where steps start and end.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+from layerclock import _core
+
+Mode: TypeAlias = Literal["train", "test", "predict"]
+Execution: TypeAlias = Literal["eager", "graph", "xla"]
+Phase: TypeAlias = Literal[
+    "data", "forward", "loss", "backward", "reduce", "optimizer", "metrics", "other"
+]
+Shape: TypeAlias = tuple[int | None, ...]
+
+MODES: tuple[Mode, ...] = get_args(Mode)
+EXECUTIONS: tuple[Execution, ...] = get_args(Execution)  # in the order of the recorder's `Source`
+PHASES: tuple[Phase, ...] = get_args(Phase)
+PASSES: tuple[Phase, Phase] = ("forward", "backward")
+
+
+class Site(NamedTuple):
+    """Where time goes: a phase of the step and, in a pass, the layers that are running."""
+
+    phase: Phase
+    layers: tuple[int, ...] = ()  # outermost first
+    starts_call: bool = False  # the innermost of them has just been called
+    batch_shape: Shape | None = None  # known where a step starts
+
+
+class Signal(IntEnum):
+    WARM_UP = _core.WARM_UP_SITE  # something was built, traced or compiled
+    ABORT = -2  # an exception ended the step under way
+
+    # A run is one call of a framework's step function, which may hold several steps.
+    RUN_BEGIN = -3  # the tag is the index of the mode
+    STEP_END = -4  # the tag is the index of the mode
+    RUN_END = -5
+
+    # In the user's own loop, a call of the model is a step. Its backward pass comes later.
+    CALL_BEGIN = -6  # the tag names the call
+    CALL_RESUME = -7  # the tag names the call
+    CALL_PAUSE = -8

@@ -1,0 +1,178 @@
+"""Cut one model's stream of records into steps."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerclock._results.sites import MODES, Mode, Signal
+
+Records: TypeAlias = NDArray[np.void]
+
+# A call of the model waits for its backward pass only while the waiting calls stay within these.
+MAX_WAITING_CALLS = 2048
+MAX_WAITING_RECORDS = 2**19
+
+
+@dataclass(eq=False)
+class Step:
+    """The records of a step, in pieces. A piece's last record only says when the piece ended."""
+
+    mode: Mode | None  # None in the user's own loop, where the backward pass decides
+    pieces: list[Records] = field(default_factory=list)
+    size: int = 0
+    warm_up: bool = False
+    resumed: int = 0
+
+    def extend(self, pieces: Sequence[Records], warm_up: bool) -> None:
+        self.pieces += pieces
+        self.size += sum(map(len, pieces))
+        self.warm_up |= warm_up
+
+
+@dataclass
+class _Lane:
+    """Where one thread's records stand."""
+
+    step: Step | None = None  # the step under way
+    ended: Step | None = None  # a run's latest step, which also gets what is left of the run
+    unread: Records | None = None  # the records since the last signal
+
+
+class StepCutter:
+    """Takes records in batches of any size, and gives out steps once they are whole."""
+
+    def __init__(self) -> None:
+        self.dropped = 0
+        self._finished: list[Step] = []
+        self._lanes: dict[int, _Lane] = {}
+        self._calls: dict[tuple[int, int], list[Step]] = {}  # by lane and tag, oldest first
+        self._waiting: dict[Step, tuple[int, int]] = {}  # the same calls, oldest first
+        self._waiting_size = 0
+        self._warm_ups: deque[int] = deque(maxlen=2**14)
+        self._last_warm_up_used = -1
+
+    def feed(self, records: Records) -> list[Step]:
+        """Read more records, and return the steps that they complete."""
+        is_warm_up = records["site"] == Signal.WARM_UP
+        if is_warm_up.any():
+            self._warm_ups.extend(np.sort(records["time"][is_warm_up]).tolist())
+            records = records[~is_warm_up]
+        for lane in np.unique(records["lane"]).tolist():
+            self._read_lane(lane, records[records["lane"] == lane])
+        finished, self._finished = self._finished, []
+        return finished
+
+    def lose(self, count: int) -> None:
+        """Records are missing here, so no unfinished step can be trusted."""
+        self.dropped += count
+        self._lanes.clear()
+        self.forget_waiting()
+
+    def forget_waiting(self) -> None:
+        self._calls.clear()
+        self._waiting.clear()
+        self._waiting_size = 0
+
+    def waiting(self) -> list[Step]:
+        """Calls of the model that are whole unless another backward pass is still to come."""
+        under_way = {lane.step for lane in self._lanes.values()}
+        return [step for step in self._waiting if step not in under_way]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._lanes or self._waiting)
+
+    def _read_lane(self, number: int, records: Records) -> None:
+        lane = self._lanes.pop(number, None) or _Lane()
+        if lane.unread is not None:
+            records = np.concatenate([lane.unread, records])
+        (positions,) = np.nonzero(records["site"] < 0)
+        times = records["time"]
+        start = 0
+        for end, (_, _, signal, tag, *_) in zip(
+            positions.tolist(), records[positions].tolist(), strict=True
+        ):
+            if lane.step is not None and end > start:
+                warm_up = self._saw_warm_up(int(times[start]), int(times[end]))
+                lane.step.extend([records[start : end + 1]], warm_up)
+            self._obey(lane, signal, (number, tag))
+            start = end + 1
+        if lane.step is not None:
+            lane.unread = records[start:]
+            self._lanes[number] = lane
+
+    def _saw_warm_up(self, start: int, end: int) -> bool:
+        """Whether something was compiled during this piece, or before it with no piece since."""
+        if not self._warm_ups or self._warm_ups[-1] <= min(start, self._last_warm_up_used):
+            return False
+        index = bisect_right(self._warm_ups, end)
+        if index == 0:
+            return False
+        latest = self._warm_ups[index - 1]
+        unused = latest > self._last_warm_up_used
+        self._last_warm_up_used = max(latest, self._last_warm_up_used)
+        return unused or latest >= start
+
+    def _obey(self, lane: _Lane, signal: int, key: tuple[int, int]) -> None:
+        step, ended = lane.step, lane.ended
+        lane.step = lane.ended = None
+        if ended is not None:
+            if signal == Signal.RUN_END and step is not None:
+                ended.extend(step.pieces, step.warm_up)
+            self._finished.append(ended)
+        if step in self._waiting:
+            self._set_aside(step, aborted=signal == Signal.ABORT)
+
+        if signal in (Signal.RUN_BEGIN, Signal.STEP_END):
+            lane.step = Step(MODES[key[1]])
+            if signal == Signal.STEP_END:
+                lane.ended = step
+        elif signal == Signal.CALL_BEGIN:
+            lane.step = self._begin_call(key)
+        elif signal == Signal.CALL_RESUME:
+            lane.step = self._resume_call(key)
+
+    def _begin_call(self, key: tuple[int, int]) -> Step:
+        """A traced call has the same tag each time it runs. After a backward pass it starts anew."""
+        earlier = self._calls.get(key, [])
+        if earlier and earlier[-1].resumed:
+            for step in list(earlier):
+                self._finished.append(self._stop_waiting(step))
+        step = Step(mode=None)
+        self._calls.setdefault(key, []).append(step)
+        self._waiting[step] = key
+        return step
+
+    def _resume_call(self, key: tuple[int, int]) -> Step | None:
+        """Backward passes come in the reverse order of the calls that share a tag."""
+        if key not in self._calls:
+            self.dropped += 1
+            return None
+        step = min(reversed(self._calls[key]), key=lambda step: step.resumed)
+        step.resumed += 1
+        self._waiting_size -= step.size
+        return step
+
+    def _set_aside(self, step: Step, aborted: bool) -> None:
+        self._waiting_size += step.size
+        if aborted:
+            self._stop_waiting(step)
+        while len(self._waiting) > MAX_WAITING_CALLS or self._waiting_size > MAX_WAITING_RECORDS:
+            under_way = {lane.step for lane in self._lanes.values()}
+            oldest = next(step for step in self._waiting if step not in under_way)
+            self._finished.append(self._stop_waiting(oldest))
+
+    def _stop_waiting(self, step: Step) -> Step:
+        key = self._waiting.pop(step)
+        self._waiting_size -= step.size
+        self._calls[key].remove(step)
+        if not self._calls[key]:
+            del self._calls[key]
+        return step

@@ -1,0 +1,156 @@
+"""Follow the program from place to place, in eager mode and while a graph is traced."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from layerclock import _core
+from layerclock._results import journal
+from layerclock._tensorflow import private_tf
+from layerclock._tensorflow.frames import NOWHERE, Frame, Visit
+from layerclock._tensorflow.patching import Function
+from layerclock._tensorflow.session import Standings, guarded, locate, note_output, stamps_for_move
+
+if TYPE_CHECKING:
+    from layerclock._tensorflow.gradient_hooks import BackwardPass
+
+_lanes = itertools.count()
+
+
+class Cursor:
+    """One thread's position, in eager mode or in one graph."""
+
+    def __init__(self) -> None:
+        self.visit = NOWHERE
+        self.within: tuple[int, ...] = ()  # what the order of a new visit starts with
+        self.backward_pass: BackwardPass | None = None  # set between gradient functions
+
+    def move(self, visit: Visit, failed: bool = False) -> None:
+        raise NotImplementedError
+
+    def produced(self, visit: Visit, results: list[Any]) -> None:
+        """`visit`, or the call that it began, gave these values."""
+        raise NotImplementedError
+
+    def call(self, frame: Frame, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function` inside `frame`."""
+        outer = self.visit.place
+        failed = True
+        try:
+            self.move(Visit.next((*outer, frame), self.within, enters=True))
+            result = function(*args, **kwargs)
+            failed = False
+            return result
+        finally:
+            self.move(Visit.next(outer, self.within), failed)
+
+
+class EagerCursor(Cursor):
+    """Eager ops run as they are issued, so each move is recorded at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lane = next(_lanes) % _core.MAX_LANE + 1
+        self.standings: Standings = {}
+
+    @cached_property
+    def token(self) -> Any:
+        """What a twin's markers need in order to write to this lane."""
+        return tf.constant(self.lane, tf.int32)
+
+    @guarded
+    def move(self, visit: Visit, failed: bool = False) -> None:
+        self.visit = visit
+        old, self.standings = self.standings, locate(visit.place)
+        entered = visit.place[-1] if visit.enters else None
+        if stamps := stamps_for_move(old, self.standings, entered, failed):
+            _core.write(stamps, self.lane)
+        if not visit.place:
+            journal.collect_if_due()
+
+    def produced(self, visit: Visit, results: list[Any]) -> None:
+        if visit.enters:
+            note_output(self.standings, visit.place[-1])
+
+
+class Labels:
+    """Which visit made each op of a graph. It does not keep the graph alive."""
+
+    def __init__(self) -> None:
+        self.visits = [NOWHERE]
+        self._starts = [0]
+        self.cursors: dict[int, GraphCursor] = {}  # by thread
+
+    def add(self, first_op: int, visit: Visit) -> None:
+        self._starts.append(first_op)
+        self.visits.append(visit)
+
+    def visit_of(self, op: Any) -> Visit:
+        return self.visits[bisect_right(self._starts, private_tf.op_index(op)) - 1]
+
+
+class GraphCursor(Cursor):
+    """While tracing, a move only labels the ops to come. Places start at the graph's own top."""
+
+    def __init__(self, graph: Any, labels: Labels) -> None:
+        super().__init__()
+        self._graph = weakref.ref(graph)
+        self._labels = labels
+
+    @guarded
+    def move(self, visit: Visit, failed: bool = False) -> None:
+        self.visit = visit
+        self._labels.add(private_tf.op_count(self._graph()), visit)
+
+    def produced(self, visit: Visit, results: list[Any]) -> None:
+        visit.results += [
+            (tensor.op.name, tensor.value_index)
+            for result in results
+            for tensor in tf.nest.flatten(result, expand_composites=tf.is_tensor(result))
+            if tf.is_symbolic_tensor(tensor) and tensor.graph is self._graph()
+        ]
+
+
+class _ThreadState(threading.local):
+    cursor: EagerCursor | None = None
+
+
+_thread = _ThreadState()
+labels_of: weakref.WeakKeyDictionary[Any, Labels] = weakref.WeakKeyDictionary()
+
+
+def eager_cursor() -> EagerCursor:
+    if _thread.cursor is None:
+        _thread.cursor = EagerCursor()
+    return _thread.cursor
+
+
+def current_cursor() -> Cursor:
+    if private_tf.executing_eagerly():
+        return eager_cursor()
+    graph = private_tf.default_graph()
+    labels = labels_of.get(graph) or labels_of.setdefault(graph, Labels())
+    thread = threading.get_ident()
+    if thread not in labels.cursors:
+        labels.cursors[thread] = GraphCursor(graph, labels)
+    return labels.cursors[thread]
+
+
+@contextmanager
+def lane_lent_to_twin() -> Iterator[None]:
+    """A `tf.py_function` may run on this very thread, and must not write between the markers."""
+    cursor = _thread.cursor
+    try:
+        _thread.cursor = None
+        yield
+    finally:
+        _thread.cursor = cursor

@@ -1,0 +1,72 @@
+"""Where the program is: the stack of calls around an op."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any, TypeAlias
+
+from layerclock._results.sites import Mode, Phase, Shape
+
+_serials = itertools.count(1)
+
+
+class Kind(Enum):
+    RUN = auto()  # a call of a model's train_function, test_function or predict_function
+    STEP = auto()  # one batch of a run
+    PHASE = auto()
+    LAYER = auto()  # a call of a layer, be it a whole model
+
+
+@dataclass(eq=False, slots=True)
+class Frame:
+    """One call. It says nothing of settings, so a trace stays good when those change."""
+
+    kind: Kind
+    subject: weakref.ref[Any] | None = None
+    mode: Mode = "train"
+    phase: Phase = "other"
+    input_shape: Shape | None = None
+    output_shape: Shape | tuple[Shape | None, ...] | None = None
+    backward: bool = False
+    serial: int = field(default_factory=_serials.__next__)  # shared with the mirror
+    _mirror: Frame | None = None
+
+    def mirrored(self) -> Frame:
+        """The backward pass of this call. The backward pass of that is backward too."""
+        if self._mirror is None and not self.backward:
+            self._mirror = replace(self, backward=True)
+        return self._mirror or self
+
+
+Place: TypeAlias = tuple[Frame, ...]  # outermost first
+
+
+def nest(outer: Place, inner: Iterable[Frame]) -> Place:
+    """The place of `inner` when it runs within `outer`, which may hold some of its calls."""
+    present = {frame.serial for frame in outer}
+    return (*outer, *(frame for frame in inner if frame.serial not in present))
+
+
+@dataclass(eq=False, slots=True)
+class Visit:
+    """A stay at one place. Its ops run in the order of `order`, as far as their inputs allow."""
+
+    place: Place
+    order: tuple[int, ...]
+    enters: bool = False  # the innermost frame starts here
+    # The (op name, output index) of its results: a visit with no ops happened if one is used.
+    results: list[tuple[str, int]] = field(default_factory=list)
+    serial: int = field(default_factory=_serials.__next__)
+
+    @classmethod
+    def next(cls, place: Place, within: tuple[int, ...], enters: bool = False) -> Visit:
+        """A visit that comes after all earlier ones whose order starts with `within`."""
+        serial = next(_serials)
+        return cls(place, (*within, serial), enters, serial=serial)
+
+
+NOWHERE = Visit((), (), serial=0)

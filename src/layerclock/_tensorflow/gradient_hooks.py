@@ -1,0 +1,214 @@
+"""Charge the gradient of each op to the place that made the op.
+
+TensorFlow differentiates one op at a time. Each op is labelled with its visit when it goes on a
+tape, and the cursor moves to the mirror image of that visit while the op's gradient function runs.
+The tape holds what it would hold anyway, so gradients cannot change.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from layerclock._tensorflow import private_tf
+from layerclock._tensorflow.cursor import (
+    Cursor,
+    EagerCursor,
+    current_cursor,
+    eager_cursor,
+    labels_of,
+)
+from layerclock._tensorflow.frames import NOWHERE, Frame, Kind, Visit, nest
+from layerclock._tensorflow.patching import Function
+from layerclock._tensorflow.session import guarded
+
+
+def install(undo: ExitStack) -> None:
+    private_tf.hook_op_recording(undo, _record_op)
+    private_tf.hook_function_recording(undo, _record_function)
+    private_tf.hook_backward_passes(undo, _run_backward_pass)
+    private_tf.hook_tape_gradients(undo, _differentiate_taped_op)
+    private_tf.hook_graph_gradients(undo, _differentiate_graph_op)
+    private_tf.hook_gradient_sums(undo, _sum_gradients)
+    undo.callback(_eager_labels.clear)
+
+
+# Labelling. A tape keeps an op's tuple of attributes and hands that same object to the gradient
+# function, so the tuple carries the label.
+
+
+class _LabelledAttrs(tuple[Any, ...]):
+    visit: Visit
+
+
+class _EagerLabels:
+    """Labels by identity, for the plain tuples that TensorFlow's C++ makes for eager ops."""
+
+    _MIN_SWEEP = 4096
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._entries: dict[int, tuple[Any, Visit]] = {}
+        self._sweep_at = self._MIN_SWEEP
+
+    def add(self, attrs: Any, visit: Visit) -> None:
+        self._entries[id(attrs)] = (attrs, visit)
+        if len(self._entries) >= self._sweep_at:
+            self._sweep()
+
+    def get(self, attrs: Any) -> Visit:
+        entry = self._entries.get(id(attrs))
+        return entry[1] if entry else NOWHERE
+
+    def _sweep(self) -> None:
+        """Forget the tuples that no tape holds. A tuple cannot be referred to weakly."""
+        unheld = ([],)
+        floor = sys.getrefcount(unheld[0])
+        for key, entry in list(self._entries.items()):
+            if sys.getrefcount(entry[0]) <= floor:
+                self._entries.pop(key, None)
+        self._sweep_at = max(self._MIN_SWEEP, 2 * len(self._entries))
+
+
+_eager_labels = _EagerLabels()
+
+
+def _label_eager_op(
+    _type: str, _inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+) -> Any:
+    if graph is None and attrs and private_tf.tape_is_active():
+        _eager_labels.add(attrs, eager_cursor().visit)
+    return outputs
+
+
+def call_labelled(frame: Frame, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` inside `frame`, so that the gradients of its ops are charged there too."""
+    cursor = current_cursor()
+    callbacks = private_tf.op_callbacks()
+    if not isinstance(cursor, EagerCursor) or _label_eager_op in callbacks:
+        return cursor.call(frame, function, *args, **kwargs)
+    try:
+        callbacks.append(_label_eager_op)
+        return cursor.call(frame, function, *args, **kwargs)
+    finally:
+        callbacks[:] = [callback for callback in callbacks if callback is not _label_eager_op]
+
+
+def _record_op(
+    original: Function, op_name: str, inputs: Any, attrs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    labelled = _LabelledAttrs(attrs or ())
+    labelled.visit = current_cursor().visit
+    return original(op_name, inputs, labelled, *args, **kwargs)
+
+
+def _record_function(
+    original: Function,
+    op_type: str,
+    output_tensors: Any,
+    input_tensors: Any,
+    backward_function: Function,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Custom gradients, variable reads and calls of traced functions reach the tape this way."""
+    if private_tf.tape_is_active():
+        visit, unlabelled = current_cursor().visit, backward_function
+
+        def backward_function(*gradients: Any) -> Any:
+            return _differentiate(visit, unlabelled, *gradients)
+
+    return original(op_type, output_tensors, input_tensors, backward_function, *args, **kwargs)
+
+
+# Differentiating
+
+
+class BackwardPass:
+    """The visits of one call of `tape.gradient` or `tf.gradients`."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+        self._start = cursor.visit
+        self._mirrors: dict[Visit, Visit] = {}
+        self._authors: dict[int, Visit] = {}  # by the id of a gradient
+
+    @guarded
+    def visit_mirror_of(self, forward: Visit) -> Visit:
+        """A tape interleaves parallel branches. Ordering by forward visit keeps layers whole."""
+        if forward not in self._mirrors:
+            place = nest(self._start.place, (frame.mirrored() for frame in forward.place))
+            self._mirrors[forward] = Visit(place, (*self._start.order, -forward.serial))
+        mirror = self._mirrors[forward]
+        if self._cursor.visit is not mirror:
+            self._cursor.move(mirror)
+        return mirror
+
+    @guarded
+    def credit(self, visit: Visit, gradients: Any) -> None:
+        gradients = list(gradients) if isinstance(gradients, list | tuple) else [gradients]
+        self._authors.update((id(each), visit) for each in gradients if each is not None)
+        self._cursor.produced(visit, gradients)
+
+    @guarded
+    def visit_sum_of(self, terms: Sequence[Any]) -> Visit | None:
+        """A tensor used many times gets many gradients. Whoever made most pays for their sum."""
+        authors = [self._authors[id(term)] for term in terms if id(term) in self._authors]
+        if not authors:
+            return None
+        authors.sort(key=lambda visit: visit.order, reverse=True)  # so that the last wins a tie
+        ((place, _),) = Counter(visit.place for visit in authors).most_common(1)
+        self._cursor.move(Visit(place, authors[0].order))
+        return self._cursor.visit
+
+
+def _run_backward_pass(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def run() -> Any:
+        cursor = current_cursor()
+        outer = cursor.backward_pass
+        try:
+            cursor.backward_pass = BackwardPass(cursor)
+            return original(*args, **kwargs)
+        finally:
+            cursor.backward_pass = outer
+
+    return call_labelled(Frame(Kind.PHASE, phase="backward"), run)
+
+
+def _differentiate(forward: Visit, gradient_function: Function, *args: Any) -> Any:
+    cursor = current_cursor()
+    backward_pass, within = cursor.backward_pass, cursor.within
+    visit = backward_pass.visit_mirror_of(forward) if backward_pass else None
+    if backward_pass is None or visit is None:  # forward-mode autodiff calls these functions too
+        return gradient_function(*args)
+    try:
+        cursor.backward_pass, cursor.within = None, visit.order
+        gradients = gradient_function(*args)
+    finally:
+        cursor.backward_pass, cursor.within = backward_pass, within
+    backward_pass.credit(visit, gradients)
+    return gradients
+
+
+def _differentiate_taped_op(original: Function, op_type: str, attrs: Any, *args: Any) -> Any:
+    visit = attrs.visit if isinstance(attrs, _LabelledAttrs) else _eager_labels.get(attrs)
+    return _differentiate(visit, original, op_type, attrs, *args)
+
+
+def _differentiate_graph_op(original: Function, scope: str, op: Any, *args: Any) -> Any:
+    labels = labels_of.get(op.graph)
+    return _differentiate(labels.visit_of(op) if labels else NOWHERE, original, scope, op, *args)
+
+
+def _sum_gradients(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    backward_pass = current_cursor().backward_pass
+    visit = backward_pass.visit_sum_of(args[0]) if backward_pass and args else None
+    total = original(*args, **kwargs)
+    if backward_pass and visit:
+        backward_pass.credit(visit, total)
+    return total

@@ -1,0 +1,143 @@
+"""The layers that a model holds, found as they appear."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+
+from layerclock._results.selection import Selection
+from layerclock._results.snapshot import LayerFacts
+from layerclock._tensorflow import private_keras
+
+# These call their children once for each time step, or bypass them.
+_LEAVES = (keras.layers.RNN, keras.layers.TimeDistributed)
+
+
+@dataclass(eq=False)
+class Branch:
+    """A layer's one place in the tree. It does not keep the layer alive."""
+
+    layer: weakref.ref[Any]
+    number: int
+    is_leaf: bool
+    parent: Branch | None = None
+    path: str = ""
+    timed: bool = False
+    called: bool = False
+    children: dict[str, Branch] = field(default_factory=dict)
+    output_shape: Any = None
+    caveat: str | None = None
+
+    def ancestors(self) -> Iterator[Branch]:
+        branch = self.parent
+        while branch is not None:
+            yield branch
+            branch = branch.parent
+
+    def saw_output(self, shape: Any) -> None:
+        self.output_shape = (
+            shape if self.output_shape is None else _common(self.output_shape, shape)
+        )
+
+
+def _common(first: Any, second: Any) -> Any:
+    """What two shapes, or tuples of shapes, agree on. A size that differs becomes None."""
+    if first == second:
+        return first
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return tuple(map(_common, first, second)) if len(first) == len(second) else first
+    return None
+
+
+class LayerTree:
+    def __init__(self, model: Any, selection: Selection) -> None:
+        self._selection = selection
+        self._branches: list[Branch] = []
+        self._by_id: dict[int, Branch] = {}
+        self.root = self._add(model)
+        self.grow(self.root)
+
+    def find(self, layer: Any, caller: Branch) -> Branch | None:
+        """The branch of a layer that `caller` calls; None if the model does not hold that layer."""
+        branch = self._known(layer)
+        if branch is None:  # perhaps made in build(), or perhaps made anew for each call
+            for owner in (caller, *caller.ancestors()):
+                self.grow(owner, everywhere=False)
+            branch = self._known(layer)
+        if branch is not None and not branch.called:
+            branch.called = True
+            self._move_under_caller(branch, caller)
+        return branch
+
+    def grow(self, start: Branch, everywhere: bool = True) -> None:
+        """Add the layers below `start` that are new. Breadth first: paths are the shortest."""
+        queue = deque([start])
+        while queue:
+            owner = queue.popleft()
+            if owner.is_leaf or (holder := owner.layer()) is None:
+                continue
+            known = list(owner.children.values()) if everywhere else []
+            for layer in private_keras.parts_of(holder):
+                if not (self._known(layer) or isinstance(layer, keras.layers.InputLayer)):
+                    queue.append(self._add(layer))
+                    self._attach(queue[-1], owner)
+            queue += known
+
+    def paths(self) -> list[str]:
+        return [branch.path for branch in self._branches[1:] if branch.layer() is not None]
+
+    def facts(self) -> list[LayerFacts]:
+        return [
+            LayerFacts(
+                number=branch.number,
+                parent=next((above.number for above in branch.ancestors() if above.timed), None),
+                name=layer.name,
+                path=branch.path,
+                type=type(layer).__name__,
+                params=sum(math.prod(weight.shape) for weight in getattr(layer, "weights", ())),
+                output_shape=branch.output_shape,
+                caveat=branch.caveat,
+            )
+            for branch in list(self._branches)
+            if branch.timed and (layer := branch.layer()) is not None
+        ]
+
+    def _known(self, layer: Any) -> Branch | None:
+        branch = self._by_id.get(id(layer))
+        return branch if branch is not None and branch.layer() is layer else None
+
+    def _add(self, layer: Any) -> Branch:
+        branch = Branch(weakref.ref(layer), len(self._branches), isinstance(layer, _LEAVES))
+        self._branches.append(branch)
+        self._by_id[id(layer)] = branch
+        return branch
+
+    def _attach(self, branch: Branch, parent: Branch) -> None:
+        name = label = getattr(branch.layer(), "name", "")
+        copies = 1
+        while label in parent.children:  # only a functional model insists on unique names
+            copies += 1
+            label = f"{name}#{copies}"
+        parent.children[label] = branch
+        branch.parent = parent
+        self._name(branch, f"{parent.path}/{label}" if parent.parent else label)
+
+    def _name(self, branch: Branch, path: str) -> None:
+        branch.path, branch.timed = path, self._selection.includes(path)
+        for label, child in branch.children.items():
+            self._name(child, f"{path}/{label}")
+
+    def _move_under_caller(self, branch: Branch, caller: Branch) -> None:
+        """A layer with several owners is listed under the one that calls it first."""
+        if branch.parent in (None, caller) or branch in (caller, *caller.ancestors()):
+            return
+        if any(part is branch.layer() for part in private_keras.parts_of(caller.layer())):
+            assert branch.parent is not None
+            del branch.parent.children[branch.path.rpartition("/")[2]]
+            self._attach(branch, caller)

@@ -1,0 +1,123 @@
+"""Every private TensorFlow name that layerclock uses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import backprop, backprop_util, context, execute, imperative_grad
+from tensorflow.python.eager import record as tape_record
+from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
+from tensorflow.python.framework import op_def_registry, ops
+from tensorflow.python.ops import gen_math_ops, gradients_util
+
+from layerclock._tensorflow.patching import Function, patch, wrap
+
+__all__ = ["FunctionDef", "NodeDef"]
+
+default_graph = ops.get_default_graph
+executing_eagerly = context.executing_eagerly
+tape_is_active = tape_record.could_possibly_record
+
+# Gradients
+
+
+def hook_backward_passes(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, ...)` runs a whole backward pass, of a tape or of a graph."""
+    patch(undo, imperative_grad, "imperative_grad", hook)
+    patch(undo, gradients_util, "_GradientsHelper", hook)
+
+
+def hook_op_recording(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, type, inputs, attrs, outputs)` puts an op on the tape from Python."""
+    patch(undo, execute, "record_gradient", hook)
+
+
+def hook_function_recording(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, type, outputs, inputs, backward_function, ...)` puts that on the tape."""
+    patch(undo, tape_record, "record_operation", hook)
+    patch(undo, tape_record, "record_operation_backprop_only", hook)
+
+
+def hook_tape_gradients(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, type, attrs, ...)` differentiates one op on a tape."""
+    undo.callback(pywrap_tfe.TFE_Py_RegisterGradientFunction, backprop._gradient_function)
+    pywrap_tfe.TFE_Py_RegisterGradientFunction(wrap(backprop._gradient_function, hook))
+
+
+def hook_graph_gradients(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, scope, op, ...)` differentiates one op of a graph."""
+    patch(undo, gradients_util, "_MaybeCompile", hook)
+
+
+def hook_gradient_sums(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, terms, ...)` adds tensors, among them the gradients of one tensor."""
+    patch(undo, gen_math_ops, "add_n", hook)
+    patch(undo, backprop_util, "AggregateIndexedSlicesGradients", hook)
+
+
+def op_callbacks() -> list[Function]:
+    """This thread's functions that are called after each op. The list may be edited."""
+    callbacks: list[Function] = context.context().op_callbacks
+    return callbacks
+
+
+# Graphs and functions
+
+
+def op_count(graph: Any) -> int:
+    return int(graph.num_operations())
+
+
+def op_index(op: Any) -> int:
+    """The number of ops that its graph held before this one."""
+    return int(op._id) - 2  # ids 0 and 1 are the graph's hidden source and sink
+
+
+def op_signature(op_type: str) -> Any:
+    return op_def_registry.get(op_type) or function_def(op_type).signature
+
+
+def function_def(name: str) -> Any:
+    return context.context().get_function_def(name)
+
+
+def hook_function_calls(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, function, *tensors)` runs a traced function, or adds a call to a graph."""
+    patch(undo, AtomicFunction, "call_flat", hook)
+
+
+def traced_graph(function: Any) -> Any:
+    """The graph that a function was made from; None if it was loaded instead."""
+    return function._cached_graph
+
+
+def with_callees(function: Any) -> Iterator[tuple[str, Any]]:
+    """The names and graphs of a function and of all that it may call."""
+    seen: set[bytes] = set()
+    unvisited = [function]
+    while unvisited:
+        function = unvisited.pop()
+        if function.name not in seen:
+            seen.add(function.name)
+            unvisited += function.children
+            yield function.name.decode(), traced_graph(function)
+
+
+class RegisteredFunction(AtomicFunction):  # type: ignore[misc]
+    """A definition that the runtime knows for as long as this object lives."""
+
+    def __init__(self, definition: Any, like: Any, callees: list[Any] | None = None) -> None:
+        context.context().add_function_def(definition)
+        name = definition.signature.name
+        super().__init__(name, context.context(), like.function_type, callees, like.call_options)
+        self._traced_name = like.name
+
+    @property
+    def graph_debug_info(self) -> Any:
+        """Lets an error inside the function point to the user's line of code."""
+        return context.context().get_graph_debug_info(self._traced_name)

@@ -1,0 +1,177 @@
+"""Run a traced function as its twin: the same ops, with markers woven between the layers.
+
+The swap happens at the last moment, when the function is executed. All that can be reached from
+Python, and so all that is differentiated, saved or converted, stays free of markers.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from layerclock import _core
+from layerclock._errors import log
+from layerclock._results import journal
+from layerclock._results.sites import EXECUTIONS, Signal
+from layerclock._tensorflow import private_tf
+from layerclock._tensorflow.cursor import EagerCursor, eager_cursor, lane_lent_to_twin
+from layerclock._tensorflow.patching import Function
+from layerclock._tensorflow.session import Session, guarded, sessions
+from layerclock._tensorflow.weave.library import Library
+from layerclock._tensorflow.weave.weaver import weave
+
+SEEDED_OPS_RESTART = (
+    "The step holds seeded tf.random ops, which TensorFlow restarts from their seed when the step "
+    "is compiled anew. To keep one stream, instrument before the first step and remove after the "
+    "last, or use keras.random."
+)
+
+
+@dataclass(eq=False)
+class _Twin:
+    sessions: tuple[Session, ...]
+    function: Any = None  # None where the original must run
+    has_run: bool = False
+
+
+@dataclass
+class _Family:
+    """What is known of one traced function. It does not keep the function alive."""
+
+    layers: set[int]  # the ids of all that it calls
+    twins: dict[Hashable, _Twin] = field(default_factory=dict)
+
+
+_families: weakref.WeakKeyDictionary[Any, dict[bytes, _Family]] = weakref.WeakKeyDictionary()
+_weaving = threading.RLock()
+
+
+def install(undo: ExitStack) -> None:
+    private_tf.hook_function_calls(undo, _call_function)
+    undo.callback(_families.clear)
+
+
+def discard(session: Session) -> None:
+    """Free the twins that were woven for `session`."""
+    for families in list(_families.values()):
+        for family in list(families.values()):
+            twins = list(family.twins.items())
+            family.twins = {key: twin for key, twin in twins if session not in twin.sessions}
+
+
+def _call_function(original: Function, function: Any, *tensors: Any) -> Any:
+    if not private_tf.executing_eagerly():
+        return original(function, *tensors)
+    cursor = eager_cursor()
+    twin = _twin_for(function, cursor)
+    if twin is None or twin.function is None:
+        return original(function, *tensors)
+
+    position, token = _core.position(), cursor.token
+    try:
+        with lane_lent_to_twin():
+            outputs = original(twin.function, *tensors, token)
+    except BaseException as error:
+        refused = isinstance(error, tf.errors.OpError) and not twin.has_run
+        if not refused or _markers_fired(position, cursor.lane):
+            _abort_steps_begun_in(twin, cursor)
+            raise
+        refusal = error
+    else:
+        twin.has_run = True
+        if not cursor.visit.place:
+            _collect_if_due()
+        return outputs
+
+    # Nothing has run yet. If the original fails too, the fault is the user's, and so is the error.
+    outputs = original(function, *tensors)
+    _give_up(twin, refusal)
+    return outputs
+
+
+_collect_if_due = guarded(journal.collect_if_due)
+
+
+@guarded
+def _twin_for(function: Any, cursor: EagerCursor) -> _Twin | None:
+    graph = private_tf.traced_graph(function)
+    if graph is None:
+        return None
+    families = _families.get(graph) or _families.setdefault(graph, {})
+    family = families.get(function.name)
+    if family is None:
+        family = families[function.name] = _Family(Library(function).layers())
+        for session in cursor.standings:
+            session.journal.signal(Signal.WARM_UP)  # it has most likely just been traced
+    if not family.layers:
+        return None
+
+    called = [s for model, s in list(sessions.items()) if model in family.layers and not s.stopped]
+    key = (
+        tuple(called),
+        *(
+            (session, at.owner.kind, at.step is None, at.phase, at.layers, at.caller, at.sealed)
+            for session, at in cursor.standings.items()
+        ),
+    )
+    twin = family.twins.get(key)
+    if twin is None:
+        with _weaving:
+            involved = tuple(dict.fromkeys([*cursor.standings, *called]))
+            twin = family.twins.get(key) or _weave_twin(function, cursor, involved, family)
+            family.twins[key] = twin
+    return twin
+
+
+def _weave_twin(
+    function: Any, cursor: EagerCursor, involved: tuple[Session, ...], family: _Family
+) -> _Twin:
+    twin = _Twin(involved)
+    if not involved:
+        return twin
+    try:
+        library = Library(function)
+        definitions = weave(library, function.name.decode(), cursor.visit.place)
+        if definitions:
+            callees = [private_tf.RegisteredFunction(each, function) for each in definitions[:-1]]
+            twin.function = private_tf.RegisteredFunction(definitions[-1], function, callees)
+    except Exception as error:
+        _give_up(twin, error)
+    if twin.function is not None:
+        for session in involved:
+            session.journal.signal(Signal.WARM_UP)
+            if library.has_seeded_ops():
+                session.has_seeded_ops = True
+                if session.replaced_step_functions or family.twins:
+                    session.complain(SEEDED_OPS_RESTART)
+    return twin
+
+
+def _markers_fired(since: int, lane: int) -> bool:
+    """Every op of a twin that has an effect comes after its first marker."""
+    records, _, lost = _core.read(since)
+    from_markers = records["source"] != EXECUTIONS.index("eager")
+    return bool(lost or (from_markers & (records["lane"] == lane)).any())
+
+
+def _abort_steps_begun_in(twin: _Twin, cursor: EagerCursor) -> None:
+    for session in twin.sessions:
+        if session not in cursor.standings:  # the others end when the exception leaves them
+            session.journal.signal(Signal.ABORT, cursor.lane)
+
+
+def _give_up(twin: _Twin, error: BaseException) -> None:
+    twin.function = None
+    log.debug("layerclock: a function could not be marked", exc_info=error)
+    reason = " ".join(str(error).split())[:300]
+    for session in twin.sessions:
+        session.complain(
+            "A compiled function runs without markers, so the layers in it are not timed. "
+            f"Training is not affected. The cause was {type(error).__name__}: {reason}"
+        )
