@@ -5,19 +5,43 @@
 >>> print(layerclock.report(model))
 """
 
-from layerclock._api import instrument, remove, report, reset
-from layerclock._errors import LayerclockError, UnknownLayerError
-from layerclock._results.profile import Event, Profile, Row, Timing
+from typing import TYPE_CHECKING, Any
 
+from layerclock._adapters import require_tensorflow_backend as _require_tensorflow_backend
+from layerclock._api import instrument, profiling, region, remove, report, reset, step
+from layerclock._errors import LayerclockError, UnknownNameError
+from layerclock._results.lifecycle import Lifecycle
+from layerclock._results.merging import merge
+from layerclock._results.profile import Event, Phases, Profile, Row, Timing
+
+if TYPE_CHECKING:
+    from layerclock._tensorflow.keras_callback import Callback as Callback
+
+# `Callback` is left out, so that `import *` works without Keras.
 __all__ = [
     "Event",
     "LayerclockError",
+    "Lifecycle",
+    "Phases",
     "Profile",
     "Row",
     "Timing",
-    "UnknownLayerError",
+    "UnknownNameError",
     "instrument",
+    "merge",
+    "profiling",
+    "region",
     "remove",
     "report",
     "reset",
+    "step",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Callback":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _require_tensorflow_backend()
+    from layerclock._tensorflow.keras_callback import Callback
+
+    return Callback

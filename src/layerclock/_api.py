@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
-from typing import Any, Protocol, TypeVar
+from contextlib import AbstractContextManager
+from typing import Any, Self, TypeVar
 
-from layerclock._errors import LayerclockError
+from layerclock._adapters import adapter_for, open_scope
 from layerclock._results.profile import Profile
 from layerclock._results.selection import Selection
 from layerclock._results.sites import MODES, Mode
+from layerclock._watch import Watch
 
 Model = TypeVar("Model")
-
-
-class _Adapter(Protocol):
-    def instrument(self, model: Any, selection: Selection) -> None: ...
-    def report(self, model: Any, mode: Mode | None) -> Profile: ...
-    def reset(self, model: Any) -> None: ...
-    def remove(self, model: Any) -> None: ...
 
 
 def instrument(
@@ -29,11 +23,11 @@ def instrument(
     Calling it again replaces the settings and starts a new recording.
 
     Args:
-        model: A Keras model on the TensorFlow backend, built or not, compiled or not.
+        model: A Keras model on TensorFlow, built or compiled or neither, or a `tf.Module`.
         depth: Time layers down to this level of nesting; 1 is the model's own layers.
         only: Time just the layers whose path, such as "block/conv", matches a glob pattern.
     """
-    _adapter_for(model).instrument(model, Selection.parse(depth, only))
+    adapter_for(model).instrument(model, Selection.parse(depth, only))
     return model
 
 
@@ -46,33 +40,78 @@ def report(model: object, mode: Mode | None = None) -> Profile:
     """
     if mode is not None and mode not in MODES:
         raise ValueError(f"mode must be 'train', 'test' or 'predict', not {mode!r}.")
-    return _adapter_for(model).report(model, mode)
+    return adapter_for(model).report(model, mode)
 
 
 def reset(model: object) -> None:
     """Forget what was recorded for `model`, and keep timing it."""
-    _adapter_for(model).reset(model)
+    adapter_for(model).reset(model)
 
 
 def remove(model: object) -> None:
     """Stop timing `model` and forget what was recorded. Does nothing if it is not instrumented."""
-    _adapter_for(model).remove(model)
+    adapter_for(model).remove(model)
 
 
-def _adapter_for(model: object) -> _Adapter:
-    keras = sys.modules.get("keras")  # whoever has a Keras model has imported Keras
-    if keras is None or not isinstance(model, keras.Layer):
-        given = (
-            f"the class {model.__name__}, not an instance of it"
-            if isinstance(model, type)
-            else f"a {type(model).__module__}.{type(model).__qualname__}"
-        )
-        raise TypeError(f"layerclock needs a Keras 3 model, and was given {given}.")
-    if (backend := keras.backend.backend()) != "tensorflow":
-        raise LayerclockError(
-            f"layerclock times Keras on TensorFlow, and this Keras runs on {backend!r}. "
-            "Set KERAS_BACKEND=tensorflow before importing Keras."
-        )
-    from layerclock._tensorflow import adapter
+class profiling:
+    """Time `model` within a `with` block, print the table, and leave the model as it was.
 
-    return adapter
+    `depth` and `only` are as for `instrument`. The result stays in `.profile`.
+    """
+
+    def __init__(
+        self, model: object, *, depth: int | None = None, only: str | Iterable[str] | None = None
+    ) -> None:
+        self._model = model
+        self._watch = Watch(Selection.parse(depth, only))
+
+    @property
+    def profile(self) -> Profile | None:
+        """What has been timed so far; None before the first step."""
+        return self._watch.profile
+
+    def __enter__(self) -> Self:
+        self._watch.start(self._model)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._watch.stop()
+        self._watch.show()
+
+
+# The next two are classes because AutoGraph would try to convert a function.
+
+
+class _Scope:
+    _region: str | None = None
+
+    def __init__(self) -> None:
+        self._open: list[AbstractContextManager[object]] = []
+
+    def __enter__(self) -> None:
+        self._open.append(open_scope(self._region))
+        self._open[-1].__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._open.pop().__exit__(*exception)
+
+
+class step(_Scope):
+    """Count all of a `with` block as one step of each instrumented model that it calls.
+
+    Without it, a step of your own loop is one call of the model and its backward pass.
+    """
+
+
+class region(_Scope):
+    """Time a `with` block of your own code, and its gradient, as a row called `name`."""
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"A region needs a name, as in region('augment'), not {name!r}.")
+        if not name or "/" in name:
+            raise ValueError(
+                f"{name!r} cannot name a region. Use a name without '/', which separates a path."
+            )
+        super().__init__()
+        self._region = name

@@ -15,8 +15,8 @@ class LayerclockError(RuntimeError):
     """layerclock cannot do what was asked. The message says why, and what to do."""
 
 
-class UnknownLayerError(LayerclockError, KeyError):
-    """A name, path or pattern does not pick out the layers it should."""
+class UnknownNameError(LayerclockError, KeyError):
+    """A name, path or pattern does not pick out what it should."""
 
     __str__ = RuntimeError.__str__  # KeyError would print the message in quotes
 

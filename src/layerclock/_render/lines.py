@@ -10,7 +10,7 @@ from typing import NamedTuple
 from layerclock._render.text import counted
 from layerclock._results.profile import Profile, Row, Timing
 from layerclock._results.selection import positive_or_none
-from layerclock._results.sites import PASSES
+from layerclock._results.sites import PASSES, PHASES
 
 SORTS = ("total", "forward", "backward")
 
@@ -34,14 +34,14 @@ class View:
 
 
 class Cost(NamedTuple):
-    """Seconds: the median of a step, and the sum over all steps."""
+    """`weight` is the median times the steps in which it ran, so one stall does not sway it."""
 
     median: float
-    total: float
+    weight: float
 
     @classmethod
     def of(cls, timing: Timing | None) -> Cost | None:
-        return timing and cls(timing.median, timing.total)
+        return cls(timing.median, timing.median * timing.count) if timing else None
 
     @classmethod
     def sum(cls, costs: Iterable[Cost | None]) -> Cost | None:
@@ -60,10 +60,14 @@ class Line:
     branches: str = ""  # the lines of the tree to its left
     note: str | None = None
 
-    def seconds(self, part: str | None = None) -> float:
-        """The sum over all steps, of one pass or of everything."""
+    def weight(self, part: str | None = None) -> float:
+        """That of one pass, or of everything."""
         parts = [getattr(self, part)] if part in PASSES else [self.forward, self.backward]
-        return sum(cost.total for cost in (*parts, self.undivided) if cost)
+        return sum(cost.weight for cost in (*parts, self.undivided) if cost)
+
+
+def share(weight: float, profile: Profile) -> float:
+    return weight / (profile.step.median * profile.step.count or 1)
 
 
 def _spread(timing: Timing | None) -> float | None:
@@ -141,7 +145,7 @@ def layer_lines(profile: Profile, view: View) -> list[Line]:
         for line in lines:
             types.setdefault(line.type, []).append(line)
         lines = [_merged(name, counted(len(each), "layer"), each) for name, each in types.items()]
-    lines.sort(key=lambda line: line.seconds(view.sort), reverse=True)
+    lines.sort(key=lambda line: line.weight(view.sort), reverse=True)
     if view.top is not None and (rest := lines[view.top :]):
         label = counted(len(rest), "other type" if view.by_type else "other layer")
         lines[view.top :] = [_merged(label, "", rest)]
@@ -161,7 +165,7 @@ def rest_lines(profile: Profile, view: View) -> list[Line]:
         lines.append(Line("outside layers", "", forward, backward, spread=spread))
     lines += [
         Line(phase, undivided=Cost.of(timing), spread=_spread(timing))
-        for phase, timing in profile._phases.items()
-        if phase not in PASSES
+        for phase in PHASES
+        if phase not in PASSES and (timing := profile._outside.get(phase))
     ]
     return lines

@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
-from layerclock._render.lines import own_lines
+from collections.abc import Iterator, Sequence
+
+from layerclock._render.lines import Cost, Line, own_lines, share
 from layerclock._render.text import counted, dimensions, duration, percent
-from layerclock._results.profile import Profile
+from layerclock._results.profile import Profile, Row
 from layerclock._results.sites import PASSES
 
 _EXECUTION = {"eager": "eager", "graph": "graph mode", "xla": "XLA"}
+_PARTS = {
+    "data": "the wait for data",
+    "forward": "the forward pass outside layers",
+    "loss": "the loss",
+    "backward": "the backward pass outside layers",
+    "reduce": "the all-reduce",
+    "optimizer": "the optimizer",
+    "metrics": "the metrics",
+    "other": "other (dispatch and any code outside the model)",
+}
+_STALL = 1.25  # of the mean over the median
+
+
+def where(profile: Profile) -> str:
+    return (
+        profile.device if profile._worker is None else f"worker {profile._worker} {profile.device}"
+    )
 
 
 def header(profile: Profile) -> list[str]:
-    facts = [profile.mode, _EXECUTION[profile.execution], profile.device]
+    facts = [profile.mode, _EXECUTION[profile.execution], where(profile)]
     if profile.batch_shape is not None:
         facts.append(f"batch {dimensions(profile.batch_shape)}")
     if profile._only_warmup:
@@ -24,20 +43,66 @@ def header(profile: Profile) -> list[str]:
     return [f"{profile.model}: {', '.join(facts)}", f"{median}; {steps}"]
 
 
-def verdict(profile: Profile) -> str | None:
-    """Name the slowest layer and pass. Time in a child counts for the child alone."""
-    candidates = [
-        (line.seconds(each), row, each, cost)
-        for row, line in own_lines(profile)
-        for each in PASSES
-        if (cost := getattr(line, each))
+def callbacks(profile: Profile) -> str | None:
+    parts = [
+        f"{duration(timing.median)} {each}"
+        for timing, each in ((profile.callbacks, "a step"), (profile._epoch_callbacks, "an epoch"))
+        if timing
     ]
-    if not candidates:
+    return f"Between steps, callbacks take {' and '.join(parts)}." if parts else None
+
+
+def stalls(profile: Profile) -> Iterator[str]:
+    """Medians hide a rare long wait, so say when such waits make up much of the run."""
+    step, between = profile.step, profile.callbacks
+    parts = [(f"the layer {row.path}", row._both_self) for row in profile.layers]
+    parts += [(_PARTS[phase], timing) for phase, timing in profile._outside.items() if phase]
+    parts.append(("callbacks", between))
+    median = step.median + (between.median if between else 0)
+    mean = step.mean + (between.mean if between else 0)
+    if mean > _STALL * median:
+        excess = {name: (t.mean - t.median) * t.count for name, t in parts if t}
+        worst = max(excess, key=excess.__getitem__)
+        yield (
+            f"Some steps stall: the mean is {duration(mean)}, against a median of "
+            f"{duration(median)}. The largest part of that is in {worst}."
+        )
+
+
+def verdict(profile: Profile) -> str | None:
+    """Name the slowest layer and pass, after any phase that outweighs every layer."""
+    lines = own_lines(profile)
+    heaviest_layer = max((line.weight() for _, line in lines), default=0.0)
+    others = [(_PARTS[phase], Cost.of(t)) for phase, t in profile._outside.items() if phase]
+    if profile.callbacks:
+        median = profile.callbacks.median
+        others.append(("callbacks", Cost(median, median * profile.step.count)))
+    name, cost = max(
+        ((name, cost) for name, cost in others if cost),
+        key=lambda other: other[1].weight,
+        default=("", Cost(0.0, 0.0)),
+    )
+    layer = _slowest_layer(profile, lines)
+    if cost.weight <= heaviest_layer:
+        return layer and f"Slowest: {layer}."
+    outside = "on top of the step" if name == "callbacks" else None
+    sentence = f"Slowest: {name}, at {_amount(cost, profile, outside)}"
+    return f"{sentence}, more than any layer. Of the layers, {layer}." if layer else f"{sentence}."
+
+
+def _slowest_layer(profile: Profile, lines: Sequence[tuple[Row, Line]]) -> str | None:
+    """Time in a child counts for the child alone."""
+    passes = [
+        (row, each, cost) for row, line in lines for each in PASSES if (cost := getattr(line, each))
+    ]
+    if not passes:
         return None
-    seconds, row, slow_pass, cost = max(candidates, key=lambda candidate: candidate[0])
+    row, slow_pass, cost = max(passes, key=lambda candidate: candidate[2].weight)
     has_children = any(other.path.startswith(f"{row.path}/") for other in profile.layers)
     without = ", not counting the layers in it" if has_children else ""
-    return (
-        f"Slowest: the {slow_pass} pass of {row.path} ({row.type}){without}, at "
-        f"{duration(cost.median)} a step, {percent(seconds / profile.step.total)} of the time."
-    )
+    return f"the {slow_pass} pass of {row.path} ({row.type}){without}, at {_amount(cost, profile)}"
+
+
+def _amount(cost: Cost, profile: Profile, relation: str | None = None) -> str:
+    part = percent(share(cost.weight, profile))
+    return f"{duration(cost.median)}, {part} {relation or 'of the step'}"

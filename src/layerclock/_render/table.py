@@ -13,9 +13,9 @@ from rich.console import Console, ConsoleOptions, RenderableType
 from rich.table import Table as Grid
 from rich.text import Text
 
-from layerclock._render import prose
-from layerclock._render.lines import Cost, Line, View, layer_lines, rest_lines
-from layerclock._render.text import in_unit, percent, printable, unit_for
+from layerclock._render import prose, straggler
+from layerclock._render.lines import Cost, Line, View, layer_lines, rest_lines, share
+from layerclock._render.text import in_unit, percent, plain, printable, unit_for
 from layerclock._results.profile import Profile
 
 __all__ = ["Table", "View"]
@@ -50,22 +50,27 @@ class Table:
     def __rich_console__(self, _: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         profile = self._profile
         title, steps = prose.header(profile)
-        yield _text(title, "bold")
-        yield _text(steps)
+        yield plain(title, "bold")
+        yield plain(steps)
         yield Text()
 
         layers = layer_lines(profile, self._view)
         notes = list(dict.fromkeys(line.note for line in layers if line.note))
         unit_name, unit = unit_for(profile.step.median)
         yield self._grid(layers, notes, unit, options.max_width)
-        yield _text(f"Times are medians in {unit_name} a step. {self._legend()}".strip(), "dim")
+        yield plain(f"Times are medians in {unit_name} a step. {self._legend()}".strip(), "dim")
         for number, note in enumerate(notes, 1):
-            yield _text(f"[{number}] {note}", "dim")
-        for note in profile.notes:
-            yield _text(f"Note: {note}", "yellow")
+            yield plain(f"[{number}] {note}", "dim")
+        if between_steps := prose.callbacks(profile):
+            yield plain(between_steps)
+        for note in (*prose.stalls(profile), *profile.notes):
+            yield plain(f"Note: {note}", "yellow")
         if verdict := prose.verdict(profile):
             yield Text()
-            yield _text(verdict, "bold")
+            yield plain(verdict, "bold")
+        if len(profile.replicas) > 1:
+            yield Text()
+            yield from straggler.describe(profile)
 
     def _print(self, width: int) -> Console:
         console = Console(file=io.StringIO(), width=width, record=True, force_jupyter=False)
@@ -91,7 +96,7 @@ class Table:
                 _time(line.backward, unit, "" if line in rest else "-"),
                 _time(Cost.sum([line.forward, line.backward, line.undivided]), unit, "-"),
                 "" if line.spread is None else f"±{min(line.spread, 9.99):.0%}",
-                percent(line.seconds() / profile.step.total) if line.seconds() else "",
+                percent(share(line.weight(), profile)) if line.weight() else "",
             ]
             for line in lines
         ]
@@ -120,13 +125,13 @@ class Table:
         for heading in headings:
             grid.add_column(heading, justify="right", no_wrap=True)
         grid.add_column(no_wrap=True, width=_BAR, style="cyan")
-        longest = max(line.seconds() for line in lines)
+        longest = max(line.weight() for line in lines)
         for line, name, mark, type, row in zip(lines, names, marks, types, figures, strict=True):
             if layers and rest and line is rest[0]:
                 grid.add_row()
             branches = line.branches[-(name_width // 2) :]
             name = _shortened(name, name_width - cell_len(branches + mark))
-            bar = _bar(line.seconds() / longest if longest else 0)
+            bar = _bar(line.weight() / longest if longest else 0)
             cells = [
                 branches + name + mark,
                 _shortened(type, type_width, keep_end=False),
@@ -135,10 +140,6 @@ class Table:
             ]
             grid.add_row(*map(Text, cells))
         return grid
-
-
-def _text(content: str, style: str = "") -> Text:
-    return Text(printable(content), style)  # a `Text` is never read as markup
 
 
 def _time(cost: Cost | None, unit: float, missing: str) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from rich.text import Text
+
 from layerclock._results.sites import Shape
 
 
@@ -10,9 +12,14 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def plain(content: str, style: str = "") -> Text:
+    """Text that neither `rich` nor a terminal takes for instructions."""
+    return Text(printable(content), style)
+
+
 def unit_for(seconds: float) -> tuple[str, float]:
     """The unit in which to show times up to about `seconds`, and its length in seconds."""
-    return ("s", 1.0) if seconds >= 10 else ("ms", 1e-3) if seconds >= 1e-2 else ("µs", 1e-6)
+    return ("s", 1.0) if seconds >= 10 else ("ms", 1e-3) if seconds >= 3e-3 else ("µs", 1e-6)
 
 
 def in_unit(seconds: float, unit: float) -> str:

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from layerclock._results.lifecycle import PHASE_SPANS, LifecycleRecorder
 from layerclock._results.sites import Execution, Mode, Site
 from layerclock._results.steps import Step
-from layerclock._results.tally import Intervals, Route, Tally
+from layerclock._results.tally import Figure, Intervals, Route, Tally
 
 
 @dataclass
@@ -30,11 +31,28 @@ class History:
         self.series: dict[tuple[Mode, Execution], Series] = {}
         self._started: set[tuple[Mode, Execution]] = set()  # outlives `clear`
 
-    def add(self, steps: Iterable[Step], sites: Sequence[Site]) -> None:
+    def add(
+        self, steps: Iterable[Step], sites: Sequence[Site], lifecycle: LifecycleRecorder
+    ) -> None:
         routes: dict[bytes, Route] = {}
-        placed = [self._place(step, sites, routes) for step in steps if step.pieces]
-        for (tally, route), alike in groupby(placed, key=lambda item: item[:2]):
-            tally.add(route, [intervals for _, _, intervals in alike])
+        placed = []
+        for step in (step for step in steps if step.pieces):
+            intervals = Intervals.of(step)
+            signature = intervals.sites.tobytes() + intervals.sources.tobytes()
+            if signature not in routes:
+                routes[signature] = Route(intervals, sites)
+            route = routes[signature]
+            if step.mode or route.ran_model:  # else it was a step of some other model
+                fit_mode = step.mode if step.in_fit else None
+                placed.append((self._tally_for(step, route), route, fit_mode, intervals))
+
+        for (tally, route, fit_mode), group in groupby(placed, key=lambda item: item[:3]):
+            alike = [intervals for *_, intervals in group]
+            seconds = route.seconds(alike)
+            tally.add(route, alike, seconds)
+            for (mode, phase), span in PHASE_SPANS.items():
+                if mode == fit_mode and (figure := Figure("phase", phase)) in route.figures:
+                    lifecycle.add(span, seconds[:, route.figures.index(figure)].tolist())
 
     def clear(self) -> None:
         self.series.clear()
@@ -47,15 +65,7 @@ class History:
             default=None,
         )
 
-    def _place(
-        self, step: Step, sites: Sequence[Site], routes: dict[bytes, Route]
-    ) -> tuple[Tally, Route, Intervals]:
-        intervals = Intervals.of(step)
-        signature = intervals.sites.tobytes() + intervals.sources.tobytes()
-        if signature not in routes:
-            routes[signature] = Route(intervals, sites)
-        route = routes[signature]
-
+    def _tally_for(self, step: Step, route: Route) -> Tally:
         mode: Mode = step.mode or ("train" if route.has_backward else "predict")
         key = (mode, route.execution)
         if key not in self.series:
@@ -63,4 +73,4 @@ class History:
         warm_up = step.warm_up or key not in self._started
         self._started.add(key)
         series = self.series[key]
-        return series.warm_up if warm_up else series.timed, route, intervals
+        return series.warm_up if warm_up else series.timed

@@ -1,4 +1,4 @@
-"""One model's share of the process's recorder."""
+"""One model's, or one replica's, share of the process's recorder."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ import threading
 import weakref
 
 from layerclock import _core
+from layerclock._results.callback_times import CallbackTimes
 from layerclock._results.history import History
+from layerclock._results.lifecycle import LifecycleRecorder
 from layerclock._results.sites import Signal, Site
 from layerclock._results.steps import Records, StepCutter
 
@@ -26,7 +28,8 @@ class Journal:
 
     def __init__(self) -> None:
         self.sites: list[Site] = []
-        self.notices: dict[str, None] = {}  # an ordered set
+        self.lifecycle = LifecycleRecorder()
+        self.callbacks = CallbackTimes()
         self._numbers: dict[Site, int] = {}
         self._cutter = StepCutter()
         self._history = History()
@@ -48,23 +51,22 @@ class Journal:
     def signal(self, signal: Signal, lane: int = 0) -> None:
         _core.write((self.channel, signal, 0), lane)
 
-    def notice(self, message: str) -> None:
-        """Keep a sentence that every report of this model must show."""
-        self.notices[message] = None
-
     def snapshot(self) -> tuple[History, int]:
         """A private copy of all whole steps so far, and the number of records lost."""
         with _lock:
             collect()
             history = copy.deepcopy(self._history)
-            history.add(self._cutter.waiting(), self.sites)
+            history.add(self._cutter.waiting(), self.sites, self.lifecycle)
             return history, self._cutter.dropped
 
     def clear(self) -> None:
         with _lock:
             collect()
-            self._history.add(self._cutter.waiting(), self.sites)  # one may be the first step
+            # One of these may be the first step, and then the next is not.
+            self._history.add(self._cutter.waiting(), self.sites, self.lifecycle)
             self._history.clear()
+            self.lifecycle.clear()
+            self.callbacks.clear()
             self._cutter.forget_waiting()
             self._cutter.dropped = 0
 
@@ -74,7 +76,7 @@ class Journal:
         if lost and (len(records) or self._cutter.busy):
             self._cutter.lose(lost)
         if len(records):
-            self._history.add(self._cutter.feed(records), self.sites)
+            self._history.add(self._cutter.feed(records), self.sites, self.lifecycle)
 
 
 def collect() -> None:

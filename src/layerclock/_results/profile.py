@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from layerclock._errors import UnknownLayerError, suggest
-from layerclock._results.sites import Execution, Mode, Phase, Shape
+from layerclock._errors import UnknownNameError, suggest
+from layerclock._results.sites import PHASES, Execution, Mode, Phase, Shape
 
 if TYPE_CHECKING:
     from layerclock._render.table import Table
+    from layerclock._results.lifecycle import Lifecycle
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,34 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Phases(Mapping[str, Timing | None]):
+    """The parts of a step, by attribute or by key. A part that was not observed is None."""
+
+    data: Timing | None
+    forward: Timing | None
+    loss: Timing | None
+    backward: Timing | None
+    reduce: Timing | None
+    optimizer: Timing | None
+    metrics: Timing | None
+    other: Timing | None
+
+    def __getitem__(self, phase: str) -> Timing | None:
+        if phase not in PHASES:
+            raise UnknownNameError(f"{phase!r} is not a phase. The phases are {', '.join(PHASES)}.")
+        timing: Timing | None = getattr(self, phase)
+        return timing
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(PHASES)
+
+    def __len__(self) -> int:
+        return len(PHASES)
+
+
+@dataclass(frozen=True)
 class Row:
-    """One layer. A pass that did not run is None, and `note` says why."""
+    """One layer or region. A pass that did not run is None, and `note` says why."""
 
     name: str
     path: str
@@ -77,15 +104,25 @@ class Profile:
     device: str
     batch_shape: Shape | None
     step: Timing
+    phases: Phases
+    callbacks: Timing | None
     layers: tuple[Row, ...]
+    lifecycle: Lifecycle
     events: tuple[Event, ...]
     warmup: int
     dropped: int
     notes: tuple[str, ...]
-    _phases: Mapping[Phase, Timing]
-    _outside: Mapping[Phase | None, Timing]  # by pass; None is both together
+    _outside: Mapping[str | None, Timing]  # what no row holds, by phase; None is both passes
+    _epoch_callbacks: Timing | None
     _warmup_seconds: float
     _only_warmup: bool
+    _worker: int | None = None
+    _replicas: tuple[Profile, ...] = ()
+
+    @property
+    def replicas(self) -> tuple[Profile, ...]:
+        """A profile for each replica. With several, this profile is that of the slowest."""
+        return self._replicas or (self,)
 
     def __getitem__(self, key: str) -> Row:
         if not isinstance(key, str):
@@ -96,10 +133,10 @@ class Profile:
         rows = self._index.get(key, [])
         if len(rows) > 1:
             paths = ", ".join(repr(row.path) for row in rows)
-            raise UnknownLayerError(f"Several layers are named {key!r}. Use a path: {paths}.")
+            raise UnknownNameError(f"Several layers are named {key!r}. Use a path: {paths}.")
         if not rows:
             nearest = suggest(key, [row.path for row in self.layers])
-            raise UnknownLayerError(f"No layer in this profile is named {key!r}. {nearest}")
+            raise UnknownNameError(f"No layer in this profile is named {key!r}. {nearest}")
         return rows[0]
 
     def __contains__(self, key: object) -> bool:

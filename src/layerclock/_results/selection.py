@@ -1,4 +1,4 @@
-"""Which layers the user asked to time."""
+"""Which layers and steps the user asked to time."""
 
 from __future__ import annotations
 
@@ -20,6 +20,19 @@ def positive_or_none(name: str, value: Any) -> int | None:
     if value < 1:
         raise ValueError(f"{name} must be 1 or more, not {value}. Pass None for no limit.")
     return operator.index(value)
+
+
+def window_or_none(steps: Any) -> tuple[int, int] | None:
+    """Check a (start, stop) range of steps."""
+    if steps is None:
+        return None
+    try:
+        start, stop = map(operator.index, steps)
+    except (TypeError, ValueError):
+        raise TypeError(f"steps must be (start, stop), such as (10, 30), not {steps!r}.") from None
+    if not 0 <= start < stop:
+        raise ValueError(f"steps=({start}, {stop}) holds no step. It needs 0 <= start < stop.")
+    return start, stop
 
 
 def _matches(path: str, pattern: str) -> bool:

@@ -26,24 +26,43 @@ PASSES: tuple[Phase, Phase] = ("forward", "backward")
 
 
 class Site(NamedTuple):
-    """Where time goes: a phase of the step and, in a pass, the layers that are running."""
+    """Where time goes: a phase of the step, and the layers and regions that are running."""
 
     phase: Phase
     layers: tuple[int, ...] = ()  # outermost first
-    starts_call: bool = False  # the innermost of them has just been called
+    backward: bool = False  # which pass of those layers
+    in_model: bool = False  # the model or a layer of it is running, timed or not
+    starts_call: bool = False  # the innermost of `layers` has just been called
     batch_shape: Shape | None = None  # known where a step starts
+
+    @property
+    def layers_pass(self) -> Phase:
+        return PASSES[self.backward]
 
 
 class Signal(IntEnum):
     WARM_UP = _core.WARM_UP_SITE  # something was built, traced or compiled
     ABORT = -2  # an exception ended the step under way
 
-    # A run is one call of a framework's step function, which may hold several steps.
-    RUN_BEGIN = -3  # the tag is the index of the mode
-    STEP_END = -4  # the tag is the index of the mode
+    # A run is a call of a framework's step function, which may hold several steps, or the block
+    # of `layerclock.step()`. The first two signals have a `run_tag`.
+    RUN_BEGIN = -3
+    STEP_END = -4
     RUN_END = -5
 
     # In the user's own loop, a call of the model is a step. Its backward pass comes later.
     CALL_BEGIN = -6  # the tag names the call
     CALL_RESUME = -7  # the tag names the call
-    CALL_PAUSE = -8
+    REGION = -8  # a region between calls, which joins the nearest; the tag is 1 if it is backward
+    PAUSE = -9
+
+
+_RUN_MODES = (*MODES, None)  # None leaves it to the backward pass to decide
+
+
+def run_tag(mode: Mode | None, in_fit: bool = False) -> int:
+    return 2 * _RUN_MODES.index(mode) + in_fit
+
+
+def read_run_tag(tag: int) -> tuple[Mode | None, bool]:
+    return _RUN_MODES[tag // 2], bool(tag % 2)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from layerclock._errors import LayerclockError
 from layerclock._results.history import History, Series
 from layerclock._results.journal import Journal
-from layerclock._results.profile import Event, Profile, Row, Timing
-from layerclock._results.sites import MODES, PASSES, PHASES, Mode, Phase, Shape, Site
+from layerclock._results.merging import straggler_of
+from layerclock._results.profile import Event, Phases, Profile, Row, Timing
+from layerclock._results.sites import MODES, PHASES, Mode, Phase, Shape, Site
 from layerclock._results.tally import Figure, Intervals, Tally
+
+REGION = "region"  # the type of a region's row
 
 
 @dataclass(frozen=True)
@@ -28,61 +31,81 @@ class LayerFacts:
 
 
 def take_snapshot(
-    journal: Journal,
+    journals: Sequence[Journal],
+    devices: Sequence[str],
     mode: Mode | None,
     *,
     model: str,
-    device: str,
     layers: Sequence[LayerFacts],
     notes: Sequence[str] = (),
 ) -> Profile:
-    history, dropped = journal.snapshot()
-    notes = [*journal.notices, *notes]
+    """There is a journal for each replica. The first also holds what they have in common."""
+    histories = [journal.snapshot() for journal in journals]
+    mode = _choose(*histories[0], mode, model, notes)
+    lifecycle, callbacks = journals[0].lifecycle.snapshot(), journals[0].callbacks.timings()
+
+    def profile_of(journal: Journal, device: str, history: History, dropped: int) -> Profile | None:
+        series = history.best(mode)
+        if series is None:
+            return None
+        tally = series.shown
+        timings = tally.statistics.timings()
+        paths = {layer.number: layer.path for layer in layers}
+        rows = [_row(layer, series, timings) for layer in _execution_order(layers, tally)]
+        return Profile(
+            model=model,
+            mode=mode,
+            execution=series.execution,
+            device=device,
+            batch_shape=tally.batch_shapes.most_common(1)[0][0],
+            step=timings[Figure("step")],
+            phases=Phases(*(timings.get(Figure("phase", phase)) for phase in PHASES)),
+            callbacks=callbacks.get((mode, "batch")),
+            layers=tuple(row for row in rows if row.type != REGION or row._both),
+            lifecycle=lifecycle,
+            events=tuple(
+                event
+                for number, step in enumerate(tally.latest, tally.steps - len(tally.latest))
+                for event in _events(number, step, journal.sites, paths)
+            ),
+            warmup=series.warm_up.steps,
+            dropped=dropped,
+            notes=(*_series_notes(series, history, bool(layers)), *_loss_notes(dropped), *notes),
+            _outside={f.phase: timing for f, timing in timings.items() if f.kind == "outside"},
+            _epoch_callbacks=callbacks.get((mode, "epoch")),
+            _warmup_seconds=series.warm_up.statistics.total(Figure("step")),
+            _only_warmup=not series.timed.steps,
+        )
+
+    replicas = [
+        profile_of(journal, device, *history)
+        for journal, device, history in zip(journals, devices, histories, strict=True)
+    ]
+    return straggler_of([replica for replica in replicas if replica is not None])
+
+
+def _loss_notes(dropped: int) -> Iterator[str]:
     if dropped:
-        notes.append(
-            f"{dropped:,} records were lost, and the steps that they belonged to are left out. "
+        yield (
+            f"Records were lost ({dropped:,}), and the steps that they belonged to are left out. "
             "Time fewer layers with depth= or only=, or lower steps_per_execution."
         )
-    series = _choose(history, mode, model, notes)
-    tally = series.shown
-    timings = tally.timings()
-    paths = {layer.number: layer.path for layer in layers}
-    first = tally.steps - len(tally.latest)
-    return Profile(
-        model=model,
-        mode=series.mode,
-        execution=series.execution,
-        device=device,
-        batch_shape=tally.batch_shapes.most_common(1)[0][0],
-        step=timings[Figure("step")],
-        layers=tuple(_row(layer, series, timings) for layer in _execution_order(layers, tally)),
-        events=tuple(
-            event
-            for number, intervals in enumerate(tally.latest, first)
-            for event in _events(number, intervals, journal.sites, paths)
-        ),
-        warmup=series.warm_up.steps,
-        dropped=dropped,
-        notes=(*_series_notes(series, history, bool(layers)), *notes),
-        _phases={p: t for p in PHASES if (t := timings.get(Figure("phase", p)))},
-        _outside={p: t for p in (*PASSES, None) if (t := timings.get(Figure("outside", p)))},
-        _warmup_seconds=series.warm_up.total(Figure("step")),
-        _only_warmup=not series.timed.steps,
-    )
 
 
-def _choose(history: History, mode: Mode | None, model: str, notes: Sequence[str]) -> Series:
-    ran = {each: series for each in MODES if (series := history.best(each))}
+def _choose(
+    history: History, dropped: int, mode: Mode | None, model: str, notes: Sequence[str]
+) -> Mode:
+    ran = [each for each in MODES if history.best(each)]
     if not ran:
-        hint = (
+        reasons = [*_loss_notes(dropped), *notes] or [
             "Run fit, evaluate, predict or your own loop first. A tf.function that was traced "
             "before instrument() is not timed: create it again afterwards."
-        )
-        raise LayerclockError(f"No step of {model!r} has been timed. {' '.join(notes or [hint])}")
+        ]
+        raise LayerclockError(f"No step of {model!r} has been timed. {' '.join(reasons)}")
     if mode is not None and mode not in ran:
         others = " or ".join(f"mode={each!r}" for each in ran)
         raise LayerclockError(f"No {mode} step of {model!r} has been timed. Ask for {others}.")
-    return ran[mode] if mode else next(iter(ran.values()))
+    return mode or ran[0]
 
 
 def _series_notes(series: Series, history: History, has_layers: bool) -> Iterator[str]:
@@ -92,7 +115,7 @@ def _series_notes(series: Series, history: History, has_layers: bool) -> Iterato
             "Every step was warm-up, so these times may include tracing and compiling. "
             "Run more steps."
         )
-    if has_layers and not any(figure.kind == "layer" for figure in tally.columns):
+    if has_layers and not any(figure.kind == "layer" for figure in tally.statistics.columns):
         yield (
             "No timed layer ran in these steps. If the layers are called in a tf.function that "
             "was traced before instrument(), create that function again."
@@ -108,9 +131,10 @@ def _series_notes(series: Series, history: History, has_layers: bool) -> Iterato
 def _execution_order(layers: Sequence[LayerFacts], tally: Tally) -> Iterator[LayerFacts]:
     """Parents first, siblings as they first ran, and those that never ran last."""
     children: dict[int | None, list[LayerFacts]] = {}
-    never = len(tally.columns)
+    never = len(tally.statistics.columns)
     for layer in sorted(
-        layers, key=lambda layer: tally.columns.get(Figure("layer", None, layer.number), never)
+        layers,
+        key=lambda layer: tally.statistics.columns.get(Figure("layer", None, layer.number), never),
     ):
         children.setdefault(layer.parent, []).append(layer)
 
@@ -122,7 +146,7 @@ def _execution_order(layers: Sequence[LayerFacts], tally: Tally) -> Iterator[Lay
     return below(None)
 
 
-def _row(layer: LayerFacts, series: Series, timings: Mapping[Hashable, Timing]) -> Row:
+def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) -> Row:
     def timing(kind: str, phase: Phase | None) -> Timing | None:
         return timings.get(Figure(kind, phase, layer.number))
 
@@ -130,6 +154,8 @@ def _row(layer: LayerFacts, series: Series, timings: Mapping[Hashable, Timing]) 
     calls = series.shown.calls[layer.number]
     if layer.caveat:
         note = layer.caveat
+    elif layer.type == REGION:
+        note = None
     elif not forward:
         unused = "" if series.execution == "eager" else ", or its output is unused"
         note = f"did not run: not called{unused}"
@@ -169,14 +195,15 @@ def _events(
         site = sites[number]
         stack = ["", *(paths[layer] for layer in site.layers if layer in paths)]
         for level, path in enumerate(stack):
+            phase = site.layers_pass if level else site.phase
             if level < len(open_spans):
                 *name, times = open_spans[level]
                 called_again = site.starts_call and level == len(stack) - 1
-                if name == [path, site.phase] and times[1] == start and not called_again:
+                if name == [path, phase] and times[1] == start and not called_again:
                     times[1] = end
                     continue
                 del open_spans[level:]
-            open_spans.append((path, site.phase, [start, end]))
+            open_spans.append((path, phase, [start, end]))
             spans.append(open_spans[-1])
         del open_spans[len(stack) :]
     return [Event(step, path, phase, start / 1e9, end / 1e9) for path, phase, (start, end) in spans]

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from layerclock._results.sites import MODES, Mode, Signal
+from layerclock._results.sites import Mode, Signal, read_run_tag
 
 Records: TypeAlias = NDArray[np.void]
 
@@ -25,6 +25,7 @@ class Step:
     """The records of a step, in pieces. A piece's last record only says when the piece ended."""
 
     mode: Mode | None  # None in the user's own loop, where the backward pass decides
+    in_fit: bool = False
     pieces: list[Records] = field(default_factory=list)
     size: int = 0
     warm_up: bool = False
@@ -43,6 +44,8 @@ class _Lane:
     step: Step | None = None  # the step under way
     ended: Step | None = None  # a run's latest step, which also gets what is left of the run
     unread: Records | None = None  # the records since the last signal
+    last_call: Step | None = None  # of the model, in the user's own loop
+    next_call: Step | None = None  # holds the regions that came before it
 
 
 class StepCutter:
@@ -66,6 +69,7 @@ class StepCutter:
             records = records[~is_warm_up]
         for lane in np.unique(records["lane"]).tolist():
             self._read_lane(lane, records[records["lane"] == lane])
+        self._limit_waiting()
         finished, self._finished = self._finished, []
         return finished
 
@@ -104,9 +108,15 @@ class StepCutter:
                 lane.step.extend([records[start : end + 1]], warm_up)
             self._obey(lane, signal, (number, tag))
             start = end + 1
-        if lane.step is not None:
-            lane.unread = records[start:]
+        lane.unread = records[start:] if lane.step else None
+        if lane.step or lane.next_call or lane.last_call in self._waiting:
             self._lanes[number] = lane
+        if len(self._lanes) > 2 * MAX_WAITING_CALLS:  # threads come and go
+            self._lanes = {
+                number: lane
+                for number, lane in self._lanes.items()
+                if lane.step or lane.last_call in self._waiting
+            }
 
     def _saw_warm_up(self, start: int, end: int) -> bool:
         """Whether something was compiled during this piece, or before it with no piece since."""
@@ -131,21 +141,34 @@ class StepCutter:
             self._set_aside(step, aborted=signal == Signal.ABORT)
 
         if signal in (Signal.RUN_BEGIN, Signal.STEP_END):
-            lane.step = Step(MODES[key[1]])
-            if signal == Signal.STEP_END:
-                lane.ended = step
+            lane.step = Step(*read_run_tag(key[1]))
+            if signal == Signal.STEP_END and step is not None:
+                lane.ended, lane.step.in_fit = step, step.in_fit
         elif signal == Signal.CALL_BEGIN:
-            lane.step = self._begin_call(key)
+            lane.step = lane.last_call = self._begin_call(key, lane.next_call or Step(mode=None))
+            lane.next_call = None
         elif signal == Signal.CALL_RESUME:
             lane.step = self._resume_call(key)
+        elif signal == Signal.REGION:
+            lane.step = self._host_of_region(lane, backward=bool(key[1]))
+        elif signal == Signal.ABORT:
+            lane.next_call = None
 
-    def _begin_call(self, key: tuple[int, int]) -> Step:
-        """A traced call has the same tag each time it runs. After a backward pass it starts anew."""
+    def _host_of_region(self, lane: _Lane, backward: bool) -> Step | None:
+        """The call before a region, unless its backward pass is over: then the call after."""
+        call = lane.last_call
+        if call in self._waiting and (backward or not call.resumed):
+            self._waiting_size -= call.size
+            return call
+        if lane.next_call is None or lane.next_call.size > MAX_WAITING_RECORDS:
+            lane.next_call = Step(mode=None)
+        return None if backward else lane.next_call
+
+    def _begin_call(self, key: tuple[int, int], step: Step) -> Step:
+        """A traced call has one tag for all its runs. A backward pass ends those before it."""
         earlier = self._calls.get(key, [])
         if earlier and earlier[-1].resumed:
-            for step in list(earlier):
-                self._finished.append(self._stop_waiting(step))
-        step = Step(mode=None)
+            self._finished += map(self._stop_waiting, list(earlier))
         self._calls.setdefault(key, []).append(step)
         self._waiting[step] = key
         return step
@@ -164,9 +187,13 @@ class StepCutter:
         self._waiting_size += step.size
         if aborted:
             self._stop_waiting(step)
+
+    def _limit_waiting(self) -> None:
+        under_way = {lane.step for lane in self._lanes.values()}
         while len(self._waiting) > MAX_WAITING_CALLS or self._waiting_size > MAX_WAITING_RECORDS:
-            under_way = {lane.step for lane in self._lanes.values()}
-            oldest = next(step for step in self._waiting if step not in under_way)
+            oldest = next((step for step in self._waiting if step not in under_way), None)
+            if oldest is None:
+                return
             self._finished.append(self._stop_waiting(oldest))
 
     def _stop_waiting(self, step: Step) -> Step:

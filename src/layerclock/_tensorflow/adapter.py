@@ -9,41 +9,84 @@ from typing import Any
 
 import tensorflow as tf
 
-from layerclock._errors import LayerclockError, UnknownLayerError, log
+from layerclock._errors import LayerclockError, UnknownNameError, log
 from layerclock._results.profile import Profile
 from layerclock._results.selection import Selection
 from layerclock._results.sites import Mode
 from layerclock._results.snapshot import take_snapshot
-from layerclock._tensorflow import gradient_hooks, keras_hooks, op_library, twins
+from layerclock._tensorflow import (
+    gradient_hooks,
+    keras_hooks,
+    lifecycle_hooks,
+    module_hooks,
+    op_labels,
+    op_library,
+    phase_hooks,
+    replica_hooks,
+    twins,
+)
+from layerclock._tensorflow.frames import Frame, Kind
+from layerclock._tensorflow.layer_tree import LayerTree
+from layerclock._tensorflow.scopes import Inside, Region
 from layerclock._tensorflow.session import Session, sessions
+
+_HOOKS = (
+    gradient_hooks,
+    keras_hooks,
+    lifecycle_hooks,
+    module_hooks,
+    op_labels,
+    phase_hooks,
+    replica_hooks,
+    twins,
+)
 
 _lock = threading.RLock()
 _hooks = ExitStack()  # they are in place only while some model is instrumented
 _finalizers: dict[int, Any] = {}
 
 
-def instrument(model: Any, selection: Selection) -> None:
-    _refuse_what_cannot_be_timed(model)
+def check(model: Any, selection: Selection) -> None:
+    """Better an error before training starts than wrong figures, or none, after it."""
+    if tf.config.get_visible_devices("GPU") or tf.config.get_visible_devices("TPU"):
+        raise LayerclockError(
+            "layerclock can time only the CPU, and TensorFlow sees an accelerator, where the "
+            "host's clock would show when work is queued and not how long it takes. To time the "
+            "model on the CPU, first call tf.config.set_visible_devices([], 'GPU')."
+        )
+    if isinstance(model, tf.Module) and not callable(model):
+        raise TypeError(
+            f"{type(model).__name__} has no __call__ method, so layerclock cannot tell where its "
+            "steps begin. Add one that runs the forward pass."
+        )
     op_library.load()
-    session = Session(model, selection)
-    if model.built and (complaints := selection.complaints(session.tree.paths())):
-        raise UnknownLayerError(" ".join(complaints))
+    if selection.patterns and _is_built(model):
+        complaints = selection.complaints(LayerTree(model, selection).paths())
+        if complaints:
+            raise UnknownNameError(" ".join(complaints))
 
+
+def instrument(model: Any, selection: Selection) -> None:
+    check(model, selection)
+    session = Session(model, selection)
     with _lock:
         previous = sessions.get(id(model))
         sessions[id(model)] = session
         if previous is not None:
             twins.discard(previous)
             session.replaced_step_functions = previous.has_seeded_ops
+            session.fitting = previous.fitting
             return
         first = not _finalizers
         _finalizers[id(model)] = weakref.finalize(model, _forget, id(model))
         _finalizers[id(model)].atexit = False
         try:
             if first:
-                for hooks in (keras_hooks, gradient_hooks, twins):
+                for hooks in _HOOKS:
                     hooks.install(_hooks)
-            session.replaced_step_functions = keras_hooks.renew_step_functions(model)
+            session.replaced_step_functions = keras_hooks.replace_step_functions(model)
+            if isinstance(model, tf.Module):
+                module_hooks.hook_modules_of(session)
         except BaseException:
             _forget(id(model))
             raise
@@ -52,25 +95,38 @@ def instrument(model: Any, selection: Selection) -> None:
 def report(model: Any, mode: Mode | None) -> Profile:
     session = _session_of(model)
     session.tree.grow(session.tree.root)
+    complaints = session.selection.complaints(session.tree.paths()) if _is_built(model) else []
+    devices = [tf.DeviceSpec.from_string(device) for device in session.devices]
     return take_snapshot(
-        session.journal,
+        [track.journal for track in session.tracks],
+        [f"CPU:{device.device_index}" for device in devices] if len(devices) > 1 else ["CPU"],
         mode,
         model=model.name,
-        device="CPU",
         layers=session.tree.facts(),
-        notes=session.selection.complaints(session.tree.paths()) if model.built else [],
+        notes=[*session.notices, *complaints],
     )
 
 
 def reset(model: Any) -> None:
-    _session_of(model).journal.clear()
+    for track in _session_of(model).tracks:
+        track.journal.clear()
 
 
 def remove(model: Any) -> None:
     if session := _forget(id(model)):
-        keras_hooks.renew_step_functions(model)
+        keras_hooks.restore_step_functions(model)
         if session.has_seeded_ops:
             log.warning("layerclock: %s", twins.SEEDED_OPS_RESTART)
+
+
+def open_scope(region: str | None) -> Inside:
+    if not sessions:
+        return Inside(None)
+    return Inside(Frame(Kind.GROUP)) if region is None else Region(region)
+
+
+def _is_built(model: Any) -> bool:
+    return bool(model.variables if isinstance(model, tf.Module) else model.built)
 
 
 def _session_of(model: Any) -> Session:
@@ -91,19 +147,3 @@ def _forget(model_id: int) -> Session | None:
             if not _finalizers:
                 _hooks.close()
         return session
-
-
-def _refuse_what_cannot_be_timed(model: Any) -> None:
-    """Better an error before training starts than wrong figures after it."""
-    if tf.config.get_visible_devices("GPU") or tf.config.get_visible_devices("TPU"):
-        raise LayerclockError(
-            "layerclock can time only the CPU, and TensorFlow sees an accelerator, where the "
-            "host's clock would show when work is queued and not how long it takes. To time the "
-            "model on the CPU, first call tf.config.set_visible_devices([], 'GPU')."
-        )
-    strategy = getattr(model, "distribute_strategy", None) or tf.distribute.get_strategy()
-    if strategy.num_replicas_in_sync > 1:
-        raise LayerclockError(
-            f"layerclock cannot time {strategy.num_replicas_in_sync} replicas at once. "
-            f"Build the model outside the {type(strategy).__name__} to time it."
-        )

@@ -17,8 +17,8 @@ from layerclock import _core
 from layerclock._results import journal
 from layerclock._tensorflow import private_tf
 from layerclock._tensorflow.frames import NOWHERE, Frame, Visit
-from layerclock._tensorflow.patching import Function
-from layerclock._tensorflow.session import Standings, guarded, locate, note_output, stamps_for_move
+from layerclock._tensorflow.session import Standings, guarded, locate, note_output
+from layerclock._tensorflow.stamps import stamps_for_move
 
 if TYPE_CHECKING:
     from layerclock._tensorflow.gradient_hooks import BackwardPass
@@ -33,6 +33,8 @@ class Cursor:
         self.visit = NOWHERE
         self.within: tuple[int, ...] = ()  # what the order of a new visit starts with
         self.backward_pass: BackwardPass | None = None  # set between gradient functions
+        self.last_model: weakref.ref[Any] | None = None
+        self.early_regions: list[Frame] = []  # those before the first call of a model
 
     def move(self, visit: Visit, failed: bool = False) -> None:
         raise NotImplementedError
@@ -40,18 +42,6 @@ class Cursor:
     def produced(self, visit: Visit, results: list[Any]) -> None:
         """`visit`, or the call that it began, gave these values."""
         raise NotImplementedError
-
-    def call(self, frame: Frame, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """Call `function` inside `frame`."""
-        outer = self.visit.place
-        failed = True
-        try:
-            self.move(Visit.next((*outer, frame), self.within, enters=True))
-            result = function(*args, **kwargs)
-            failed = False
-            return result
-        finally:
-            self.move(Visit.next(outer, self.within), failed)
 
 
 class EagerCursor(Cursor):
@@ -104,12 +94,12 @@ class GraphCursor(Cursor):
     def __init__(self, graph: Any, labels: Labels) -> None:
         super().__init__()
         self._graph = weakref.ref(graph)
-        self._labels = labels
+        self.labels = labels
 
     @guarded
     def move(self, visit: Visit, failed: bool = False) -> None:
         self.visit = visit
-        self._labels.add(private_tf.op_count(self._graph()), visit)
+        self.labels.add(private_tf.op_count(self._graph()), visit)
 
     def produced(self, visit: Visit, results: list[Any]) -> None:
         visit.results += [
@@ -143,6 +133,21 @@ def current_cursor() -> Cursor:
     if thread not in labels.cursors:
         labels.cursors[thread] = GraphCursor(graph, labels)
     return labels.cursors[thread]
+
+
+@contextmanager
+def adopting(cursor: Cursor) -> Iterator[None]:
+    """Continue with another thread's cursor. The two threads must take turns."""
+    if isinstance(cursor, GraphCursor):
+        try:
+            cursor.labels.cursors[threading.get_ident()] = cursor
+            yield
+        finally:
+            del cursor.labels.cursors[threading.get_ident()]
+    else:
+        assert isinstance(cursor, EagerCursor)
+        _thread.cursor = cursor  # a replica's thread ends with its function
+        yield
 
 
 @contextmanager

@@ -17,7 +17,10 @@ _serials = itertools.count(1)
 class Kind(Enum):
     RUN = auto()  # a call of a model's train_function, test_function or predict_function
     STEP = auto()  # one batch of a run
+    GROUP = auto()  # the block of `layerclock.step()`
+    REPLICA = auto()
     PHASE = auto()
+    REGION = auto()
     LAYER = auto()  # a call of a layer, be it a whole model
 
 
@@ -27,8 +30,12 @@ class Frame:
 
     kind: Kind
     subject: weakref.ref[Any] | None = None
-    mode: Mode = "train"
+    mode: Mode | None = None
+    in_fit: bool = False
     phase: Phase = "other"
+    name: str = ""
+    replica: int = 0
+    devices: tuple[str, ...] = ()  # of all replicas
     input_shape: Shape | None = None
     output_shape: Shape | tuple[Shape | None, ...] | None = None
     backward: bool = False

@@ -1,110 +1,30 @@
 """Charge the gradient of each op to the place that made the op.
 
-TensorFlow differentiates one op at a time. Each op is labelled with its visit when it goes on a
-tape, and the cursor moves to the mirror image of that visit while the op's gradient function runs.
-The tape holds what it would hold anyway, so gradients cannot change.
+TensorFlow differentiates one op at a time. While an op's gradient function runs, the cursor stands
+at the mirror image of the visit that made the op. No gradient is touched.
 """
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from layerclock._tensorflow import private_tf
-from layerclock._tensorflow.cursor import (
-    Cursor,
-    EagerCursor,
-    current_cursor,
-    eager_cursor,
-    labels_of,
-)
+from layerclock._tensorflow import op_labels, private_tf
+from layerclock._tensorflow.cursor import Cursor, current_cursor, labels_of
 from layerclock._tensorflow.frames import NOWHERE, Frame, Kind, Visit, nest
 from layerclock._tensorflow.patching import Function
+from layerclock._tensorflow.scopes import Inside
 from layerclock._tensorflow.session import guarded
 
 
 def install(undo: ExitStack) -> None:
-    private_tf.hook_op_recording(undo, _record_op)
     private_tf.hook_function_recording(undo, _record_function)
     private_tf.hook_backward_passes(undo, _run_backward_pass)
     private_tf.hook_tape_gradients(undo, _differentiate_taped_op)
     private_tf.hook_graph_gradients(undo, _differentiate_graph_op)
     private_tf.hook_gradient_sums(undo, _sum_gradients)
-    undo.callback(_eager_labels.clear)
-
-
-# Labelling. A tape keeps an op's tuple of attributes and hands that same object to the gradient
-# function, so the tuple carries the label.
-
-
-class _LabelledAttrs(tuple[Any, ...]):
-    visit: Visit
-
-
-class _EagerLabels:
-    """Labels by identity, for the plain tuples that TensorFlow's C++ makes for eager ops."""
-
-    _MIN_SWEEP = 4096
-
-    def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
-        self._entries: dict[int, tuple[Any, Visit]] = {}
-        self._sweep_at = self._MIN_SWEEP
-
-    def add(self, attrs: Any, visit: Visit) -> None:
-        self._entries[id(attrs)] = (attrs, visit)
-        if len(self._entries) >= self._sweep_at:
-            self._sweep()
-
-    def get(self, attrs: Any) -> Visit:
-        entry = self._entries.get(id(attrs))
-        return entry[1] if entry else NOWHERE
-
-    def _sweep(self) -> None:
-        """Forget the tuples that no tape holds. A tuple cannot be referred to weakly."""
-        unheld = ([],)
-        floor = sys.getrefcount(unheld[0])
-        for key, entry in list(self._entries.items()):
-            if sys.getrefcount(entry[0]) <= floor:
-                self._entries.pop(key, None)
-        self._sweep_at = max(self._MIN_SWEEP, 2 * len(self._entries))
-
-
-_eager_labels = _EagerLabels()
-
-
-def _label_eager_op(
-    _type: str, _inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
-) -> Any:
-    if graph is None and attrs and private_tf.tape_is_active():
-        _eager_labels.add(attrs, eager_cursor().visit)
-    return outputs
-
-
-def call_labelled(frame: Frame, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `function` inside `frame`, so that the gradients of its ops are charged there too."""
-    cursor = current_cursor()
-    callbacks = private_tf.op_callbacks()
-    if not isinstance(cursor, EagerCursor) or _label_eager_op in callbacks:
-        return cursor.call(frame, function, *args, **kwargs)
-    try:
-        callbacks.append(_label_eager_op)
-        return cursor.call(frame, function, *args, **kwargs)
-    finally:
-        callbacks[:] = [callback for callback in callbacks if callback is not _label_eager_op]
-
-
-def _record_op(
-    original: Function, op_name: str, inputs: Any, attrs: Any, *args: Any, **kwargs: Any
-) -> Any:
-    labelled = _LabelledAttrs(attrs or ())
-    labelled.visit = current_cursor().visit
-    return original(op_name, inputs, labelled, *args, **kwargs)
 
 
 def _record_function(
@@ -124,9 +44,6 @@ def _record_function(
             return _differentiate(visit, unlabelled, *gradients)
 
     return original(op_type, output_tensors, input_tensors, backward_function, *args, **kwargs)
-
-
-# Differentiating
 
 
 class BackwardPass:
@@ -168,16 +85,14 @@ class BackwardPass:
 
 
 def _run_backward_pass(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    def run() -> Any:
-        cursor = current_cursor()
-        outer = cursor.backward_pass
+    cursor = current_cursor()
+    outer = cursor.backward_pass
+    with Inside(Frame(Kind.PHASE, phase="backward")):
         try:
             cursor.backward_pass = BackwardPass(cursor)
             return original(*args, **kwargs)
         finally:
             cursor.backward_pass = outer
-
-    return call_labelled(Frame(Kind.PHASE, phase="backward"), run)
 
 
 def _differentiate(forward: Visit, gradient_function: Function, *args: Any) -> Any:
@@ -196,8 +111,7 @@ def _differentiate(forward: Visit, gradient_function: Function, *args: Any) -> A
 
 
 def _differentiate_taped_op(original: Function, op_type: str, attrs: Any, *args: Any) -> Any:
-    visit = attrs.visit if isinstance(attrs, _LabelledAttrs) else _eager_labels.get(attrs)
-    return _differentiate(visit, original, op_type, attrs, *args)
+    return _differentiate(op_labels.visit_of(attrs), original, op_type, attrs, *args)
 
 
 def _differentiate_graph_op(original: Function, scope: str, op: Any, *args: Any) -> Any:

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from layerclock._results.selection import Selection
-from layerclock._results.snapshot import LayerFacts
-from layerclock._tensorflow import private_keras
+from layerclock._results.snapshot import REGION, LayerFacts
+from layerclock._tensorflow import private_keras, private_tf
 
 # These call their children once for each time step, or bypass them.
 _LEAVES = (keras.layers.RNN, keras.layers.TimeDistributed)
@@ -40,6 +41,15 @@ class Branch:
             yield branch
             branch = branch.parent
 
+    def reached_from(self, caller: Branch) -> list[Branch]:
+        """This branch, after the containers that `caller` went through without calling them."""
+        chain = [self]
+        for above in self.ancestors():
+            if above is caller:
+                return chain[::-1]
+            chain.append(above)
+        return [self]
+
     def saw_output(self, shape: Any) -> None:
         self.output_shape = (
             shape if self.output_shape is None else _common(self.output_shape, shape)
@@ -55,11 +65,35 @@ def _common(first: Any, second: Any) -> Any:
     return None
 
 
+@dataclass(eq=False)
+class _Region:
+    name: str
+
+
+def _parts_of(holder: Any) -> list[Any]:
+    if isinstance(holder, keras.Operation):
+        return private_keras.parts_of(holder)
+    return private_tf.held_by(holder, (tf.Module, keras.Layer))
+
+
+def _weights_of(holder: Any) -> list[Any]:
+    if not isinstance(holder, tf.Module):
+        return list(getattr(holder, "weights", ()))
+    layers = private_tf.held_by(holder, (keras.Layer,), recursive=True)
+    return [*holder.variables, *(weight for layer in layers for weight in layer.weights)]
+
+
+def _count_params(holder: Any) -> int:
+    unique = {id(weight): weight for weight in _weights_of(holder)}
+    return sum(math.prod(size or 0 for size in weight.shape) for weight in unique.values())
+
+
 class LayerTree:
     def __init__(self, model: Any, selection: Selection) -> None:
         self._selection = selection
         self._branches: list[Branch] = []
         self._by_id: dict[int, Branch] = {}
+        self._regions: dict[tuple[Branch, str], tuple[Branch, _Region]] = {}
         self.root = self._add(model)
         self.grow(self.root)
 
@@ -75,6 +109,13 @@ class LayerTree:
             self._move_under_caller(branch, caller)
         return branch
 
+    def region(self, name: str, parent: Branch) -> Branch:
+        if (parent, name) not in self._regions:
+            region = _Region(name)
+            self._regions[parent, name] = (self._add(region), region)
+            self._attach(self._regions[parent, name][0], parent)
+        return self._regions[parent, name][0]
+
     def grow(self, start: Branch, everywhere: bool = True) -> None:
         """Add the layers below `start` that are new. Breadth first: paths are the shortest."""
         queue = deque([start])
@@ -83,11 +124,18 @@ class LayerTree:
             if owner.is_leaf or (holder := owner.layer()) is None:
                 continue
             known = list(owner.children.values()) if everywhere else []
-            for layer in private_keras.parts_of(holder):
+            for layer in _parts_of(holder):
                 if not (self._known(layer) or isinstance(layer, keras.layers.InputLayer)):
                     queue.append(self._add(layer))
                     self._attach(queue[-1], owner)
             queue += known
+
+    def members(self) -> list[Any]:
+        """The model and all that it holds."""
+        return [layer for branch in list(self._branches) if (layer := branch.layer()) is not None]
+
+    def weights(self) -> list[Any]:
+        return _weights_of(self.root.layer())
 
     def paths(self) -> list[str]:
         return [branch.path for branch in self._branches[1:] if branch.layer() is not None]
@@ -99,8 +147,8 @@ class LayerTree:
                 parent=next((above.number for above in branch.ancestors() if above.timed), None),
                 name=layer.name,
                 path=branch.path,
-                type=type(layer).__name__,
-                params=sum(math.prod(weight.shape) for weight in getattr(layer, "weights", ())),
+                type=REGION if isinstance(layer, _Region) else type(layer).__name__,
+                params=_count_params(layer),
                 output_shape=branch.output_shape,
                 caveat=branch.caveat,
             )
@@ -129,7 +177,8 @@ class LayerTree:
         self._name(branch, f"{parent.path}/{label}" if parent.parent else label)
 
     def _name(self, branch: Branch, path: str) -> None:
-        branch.path, branch.timed = path, self._selection.includes(path)
+        branch.path = path
+        branch.timed = isinstance(branch.layer(), _Region) or self._selection.includes(path)
         for label, child in branch.children.items():
             self._name(child, f"{path}/{label}")
 
@@ -137,7 +186,7 @@ class LayerTree:
         """A layer with several owners is listed under the one that calls it first."""
         if branch.parent in (None, caller) or branch in (caller, *caller.ancestors()):
             return
-        if any(part is branch.layer() for part in private_keras.parts_of(caller.layer())):
+        if any(part is branch.layer() for part in _parts_of(caller.layer())):
             assert branch.parent is not None
             del branch.parent.children[branch.path.rpartition("/")[2]]
             self._attach(branch, caller)

@@ -26,12 +26,15 @@ def wrap(original: Function, hook: Function) -> Function:
 
 def patch(undo: ExitStack, owner: Any, name: str, hook: Function) -> None:
     """Send calls of a module's function or a class's method through `hook`, until `undo` closes."""
+    replace(undo, owner, name, wrap(vars(owner)[name], hook))
+
+
+def replace(undo: ExitStack, owner: Any, name: str, stand_in: Function) -> None:
     original = vars(owner)[name]
-    hooked = wrap(original, hook)
 
     def restore() -> None:
-        if vars(owner).get(name) is hooked:  # else it would also undo somebody else's patch
+        if vars(owner).get(name) is stand_in:  # else it would also undo somebody else's patch
             setattr(owner, name, original)
 
     undo.callback(restore)
-    setattr(owner, name, hooked)
+    setattr(owner, name, stand_in)

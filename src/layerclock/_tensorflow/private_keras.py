@@ -8,7 +8,10 @@ from typing import Any
 import keras
 from keras.src.backend.common import any_symbolic_tensors, in_symbolic_scope
 from keras.src.backend.tensorflow.trainer import Trainer
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.trainers.trainer import BaseTrainer
 
+from layerclock._results.sites import Phase
 from layerclock._tensorflow.patching import Function, patch
 
 
@@ -34,6 +37,34 @@ def parts_of(layer: Any) -> list[Any]:
 def hook_step_function_makers(undo: ExitStack, mode: str, hook: Function) -> None:
     """`hook(original, model, ...)` sets `model.{mode}_function`."""
     patch(undo, Trainer, f"make_{mode}_function", hook)
+
+
+def is_validating(model: Any) -> bool:
+    """Whether an `evaluate` is the one that `fit` runs after an epoch."""
+    return getattr(model, "_eval_epoch_iterator", None) is not None
+
+
+def hook_fit(undo: ExitStack, hook: Function) -> None:
+    patch(undo, Trainer, "fit", hook)
+
+
+def phase_methods() -> dict[Phase, list[tuple[type, str]]]:
+    """The methods of Keras's own that carry out each phase. Users' overrides run inside them."""
+    losses = _definitions(keras.Loss, "__call__")
+    metrics = _definitions(keras.Metric, "update_state", "result")
+    return {
+        "loss": [(BaseTrainer, "_compute_loss"), (BaseTrainer, "compute_loss"), *losses],
+        "optimizer": _definitions(BaseOptimizer, "apply", "apply_gradients"),
+        "metrics": [(BaseTrainer, "compute_metrics"), *metrics],
+    }
+
+
+def _definitions(base: type, *names: str) -> list[tuple[type, str]]:
+    classes: list[Any] = [base]
+    for each in classes:
+        classes += [sub for sub in each.__subclasses__() if sub not in classes]
+    own = [each for each in classes if each.__module__.startswith("keras.")]
+    return [(each, name) for each in own for name in names if name in vars(each)]
 
 
 def hook_single_steps(undo: ExitStack, hook: Function) -> None:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.distribute import distribute_lib, input_lib, mirrored_run
 from tensorflow.python.eager import backprop, backprop_util, context, execute, imperative_grad
 from tensorflow.python.eager import record as tape_record
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 from tensorflow.python.framework import op_def_registry, ops
 from tensorflow.python.ops import gen_math_ops, gradients_util
@@ -66,7 +70,60 @@ def op_callbacks() -> list[Function]:
     return callbacks
 
 
+# Modules, input and replicas
+
+TfFunction = polymorphic_function.Function
+
+
+def held_by(holder: Any, kinds: tuple[type, ...], recursive: bool = False) -> list[Any]:
+    """What a `tf.Module` holds in its attributes. Nothing, for any other holder."""
+    flatten = getattr(holder, "_flatten", None)
+    return list(flatten(recursive, lambda value: isinstance(value, kinds))) if flatten else []
+
+
+def handles_of(weights: Iterable[Any]) -> Iterator[Any]:
+    """The resource tensors of Keras's or TensorFlow's variables, mirrored or not."""
+    for weight in weights:
+        variable = getattr(weight, "_value", weight)
+        for part in getattr(variable, "_values", [variable]):
+            yield getattr(part, "_handle", None)
+
+
+def data_methods() -> list[tuple[type, str]]:
+    iterators = (OwnedIterator, input_lib.DistributedIteratorBase)
+    names = ("__next__", "get_next", "get_next_as_optional")
+    return [(iterator, name) for iterator in iterators for name in names]
+
+
+def reduce_methods() -> list[tuple[type, str]]:
+    return [
+        (distribute_lib.StrategyBase, "reduce"),
+        (distribute_lib.StrategyExtendedV2, "reduce_to"),
+        (distribute_lib.StrategyExtendedV2, "batch_reduce_to"),
+        (distribute_lib.ReplicaContextBase, "all_reduce"),
+    ]
+
+
+def hook_replicas(undo: ExitStack, run_hook: Function, merge_hook: Function) -> None:
+    """Both are called as `hook(original, strategy or context, function, args, kwargs)`.
+
+    The first runs the function in a thread for each replica. The threads take turns, and change
+    over when one ends or calls the second, whose function the main thread then runs for all.
+    """
+    patch(undo, mirrored_run, "_call_for_each_replica", run_hook)
+    patch(undo, mirrored_run._MirroredReplicaContext, "_merge_call", merge_hook)
+
+
+def replica_of_this_thread() -> int:
+    return int(getattr(threading.current_thread(), "replica_id", 0))
+
+
 # Graphs and functions
+
+
+def trace_count() -> int:
+    """A number that grows, and with which the name of a traced function ends."""
+    return int(ops.uid())
 
 
 def op_count(graph: Any) -> int:

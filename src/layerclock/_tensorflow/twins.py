@@ -6,9 +6,10 @@ Python, and so all that is differentiated, saved or converted, stays free of mar
 
 from __future__ import annotations
 
+import re
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +47,7 @@ class _Family:
 
     layers: set[int]  # the ids of all that it calls
     twins: dict[Hashable, _Twin] = field(default_factory=dict)
+    checked: Session | None = None  # the newest when it was last checked for being stale
 
 
 _families: weakref.WeakKeyDictionary[Any, dict[bytes, _Family]] = weakref.WeakKeyDictionary()
@@ -61,7 +63,7 @@ def discard(session: Session) -> None:
     """Free the twins that were woven for `session`."""
     for families in list(_families.values()):
         for family in list(families.values()):
-            twins = list(family.twins.items())
+            twins, family.checked = list(family.twins.items()), None
             family.twins = {key: twin for key, twin in twins if session not in twin.sessions}
 
 
@@ -69,7 +71,7 @@ def _call_function(original: Function, function: Any, *tensors: Any) -> Any:
     if not private_tf.executing_eagerly():
         return original(function, *tensors)
     cursor = eager_cursor()
-    twin = _twin_for(function, cursor)
+    twin = _twin_for(function, tensors, cursor)
     if twin is None or twin.function is None:
         return original(function, *tensors)
 
@@ -99,7 +101,7 @@ _collect_if_due = guarded(journal.collect_if_due)
 
 
 @guarded
-def _twin_for(function: Any, cursor: EagerCursor) -> _Twin | None:
+def _twin_for(function: Any, tensors: Sequence[Any], cursor: EagerCursor) -> _Twin | None:
     graph = private_tf.traced_graph(function)
     if graph is None:
         return None
@@ -107,8 +109,11 @@ def _twin_for(function: Any, cursor: EagerCursor) -> _Twin | None:
     family = families.get(function.name)
     if family is None:
         family = families[function.name] = _Family(Library(function).layers())
-        for session in cursor.standings:
-            session.journal.signal(Signal.WARM_UP)  # it has most likely just been traced
+        for track in cursor.standings:
+            track.journal.signal(Signal.WARM_UP)  # it has most likely just been traced
+    if family.checked is not (newest := next(reversed(sessions.values()), None)):
+        family.checked = newest
+        _complain_if_stale(function, tensors, family)
     if not family.layers:
         return None
 
@@ -116,14 +121,14 @@ def _twin_for(function: Any, cursor: EagerCursor) -> _Twin | None:
     key = (
         tuple(called),
         *(
-            (session, at.owner.kind, at.step is None, at.phase, at.layers, at.caller, at.sealed)
-            for session, at in cursor.standings.items()
+            (track, at.owner and at.owner.kind, at.step is None, at.payer, at.branch, at.sealed)
+            for track, at in cursor.standings.items()
         ),
     )
     twin = family.twins.get(key)
     if twin is None:
         with _weaving:
-            involved = tuple(dict.fromkeys([*cursor.standings, *called]))
+            involved = tuple(dict.fromkeys([*(t.session for t in cursor.standings), *called]))
             twin = family.twins.get(key) or _weave_twin(function, cursor, involved, family)
             family.twins[key] = twin
     return twin
@@ -144,13 +149,29 @@ def _weave_twin(
     except Exception as error:
         _give_up(twin, error)
     if twin.function is not None:
-        for session in involved:
-            session.journal.signal(Signal.WARM_UP)
-            if library.has_seeded_ops():
-                session.has_seeded_ops = True
-                if session.replaced_step_functions or family.twins:
-                    session.complain(SEEDED_OPS_RESTART)
+        for track in (track for session in involved for track in session.tracks):
+            track.journal.signal(Signal.WARM_UP)
+        for session in involved if library.has_seeded_ops() else ():
+            session.has_seeded_ops = True
+            if session.replaced_step_functions or family.twins:
+                session.complain(SEEDED_OPS_RESTART)
     return twin
+
+
+def _complain_if_stale(function: Any, tensors: Sequence[Any], family: _Family) -> None:
+    """A trace from before `instrument` has no labels. Its use of the weights gives it away."""
+    match = re.fullmatch(r"__(?:inference|forward)_(.*)_(\d+)", function.name.decode())
+    handles = {id(tensor) for tensor in tensors if tensor.dtype == tf.resource}
+    for session in list(sessions.values()) if match and handles else ():
+        assert match is not None
+        labelled = not family.layers.isdisjoint(map(id, session.tree.members()))
+        if int(match[2]) > session.trace_count or labelled:
+            continue
+        if not handles.isdisjoint(map(id, private_tf.handles_of(session.tree.weights()))):
+            session.complain(
+                f"The tf.function {match[1]!r} was traced before instrument(), so the layers in "
+                "it are not timed. Create it again after instrument()."
+            )
 
 
 def _markers_fired(since: int, lane: int) -> bool:
@@ -161,9 +182,9 @@ def _markers_fired(since: int, lane: int) -> bool:
 
 
 def _abort_steps_begun_in(twin: _Twin, cursor: EagerCursor) -> None:
-    for session in twin.sessions:
-        if session not in cursor.standings:  # the others end when the exception leaves them
-            session.journal.signal(Signal.ABORT, cursor.lane)
+    for track in (track for session in twin.sessions for track in session.tracks):
+        if track not in cursor.standings:  # the others end when the exception leaves them
+            track.journal.signal(Signal.ABORT, cursor.lane)
 
 
 def _give_up(twin: _Twin, error: BaseException) -> None:

@@ -101,8 +101,8 @@ class Analysis:
 
     def _find_live(self, results: list[Value]) -> None:
         xla = self._flow.xla  # it drops control edges, and whatever has no effect on a variable
-        unvisited: list[Value | Node] = [*results]
-        unvisited += filter(self._writes_variable, self._flow.nodes) if xla else self._flow.must_run
+        effects = filter(self._writes_variable, self._flow.nodes) if xla else self._flow.must_run
+        unvisited: list[Value | Node] = [*results, *effects]
         while unvisited:
             item = unvisited.pop()
             if isinstance(item, Node):

@@ -63,7 +63,7 @@ class Node:
 
 @dataclass(eq=False, slots=True)
 class Waypoint:
-    """The start of a visit. It is recorded even if the visit has no ops, provided that it happens."""
+    """The start of a visit. If the visit happens, this is recorded even though it has no ops."""
 
     place: Place
     order: tuple[int, ...]
@@ -111,9 +111,9 @@ class Dataflow:
         node.inputs, node.after = list(inputs), list(after)
         return node
 
-    def identity(self, value: Value, after: Sequence[Node] = ()) -> Value:
+    def identity(self, value: Value, after: Sequence[Node] = (), device: str = "") -> Value:
         node = self.add("Identity", [value], after, T=value.dtype)
-        node.proto.device = value.node.proto.device if value.node else ""
+        node.proto.device = device or (value.node.proto.device if value.node else "")
         node.outputs[0].tensor = value.tensor
         return node.outputs[0]
 

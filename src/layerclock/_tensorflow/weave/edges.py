@@ -24,8 +24,8 @@ _VARIABLE_UPDATES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSpar
 class Edges:
     """Call `open` for each segment in turn. Its marker also closes the segment before."""
 
-    def __init__(self, flow: Dataflow, analysis: Analysis) -> None:
-        self._flow, self._analysis = flow, analysis
+    def __init__(self, flow: Dataflow, analysis: Analysis, device: str) -> None:
+        self._flow, self._analysis, self._device = flow, analysis, device
         self._last_nodes: list[Node] = []
         self._last_values: list[Value] = []
 
@@ -46,6 +46,10 @@ class Edges:
         self._last_nodes = [node for node in segment.nodes if read.isdisjoint(node.outputs)]
         return token
 
+    def join(self, tokens: Sequence[Value]) -> Value:
+        """A token that comes after all of these."""
+        return self._marker(Segment({}), tokens[0], (), tokens[1:]).outputs[0]
+
     def _needs(self, node: Node) -> list[Value]:
         """The tensors without which `node` can neither start nor finish."""
         return [origin(value) for value in self._analysis.reads(node)]
@@ -60,13 +64,15 @@ class Edges:
     def _marker(
         self, segment: Segment, token: Value, passed: Sequence[Value], awaited: Sequence[Value]
     ) -> Node:
-        return self._flow.add(
+        marker = self._flow.add(
             MARKER,
             [token, *passed, *awaited],
             Tpassed=[value.dtype for value in passed],
             Tawaited=[value.dtype for value in awaited],
             stamps=segment.stamps,
         )
+        marker.proto.device = self._device
+        return marker
 
 
 class ControlEdges(Edges):
@@ -83,7 +89,7 @@ class ControlEdges(Edges):
         flow = self._flow
         marker = self._marker(segment, token, (), ())
         marker.proto.attr["_XlaCompile"].b = False  # a cluster would drop its control edges
-        fences = (flow.identity(value).node for value in self._last_values)
+        fences = (flow.identity(value).node for value in (*self._last_values, *segment.imports))
         marker.after += [fence for fence in fences if fence is not None]
         live = self._analysis.live_values
         marker.after += [
@@ -99,7 +105,7 @@ class ControlEdges(Edges):
             index = next((i for i in indices if node.inputs[i] in gates), indices[0])
             value = node.inputs[index]
             if value not in gates:
-                gates[value] = flow.identity(value, [marker])
+                gates[value] = flow.identity(value, [marker], node.proto.device)
             node.inputs[index] = gates[value]
         return marker.outputs[0]
 
@@ -107,8 +113,8 @@ class ControlEdges(Edges):
 class DataEdges(Edges):
     """For XLA, which drops control edges."""
 
-    def __init__(self, flow: Dataflow, analysis: Analysis) -> None:
-        super().__init__(flow, analysis)
+    def __init__(self, flow: Dataflow, analysis: Analysis, device: str) -> None:
+        super().__init__(flow, analysis, device)
         self._stored: dict[Value, int] = {}  # what a fence has put in memory, oldest first
         self._latest: dict[Value, Value] = {}  # a tensor as the last marker handed it on
 
@@ -200,5 +206,5 @@ def _updated_dtype(node: Node) -> int | None:
 
 def _add_caveat(segment: Segment, caveat: str) -> None:
     for standing in segment.standings.values():
-        if standing.caller is not None:
-            standing.caller.caveat = caveat
+        if standing.branch is not None:
+            standing.branch.caveat = caveat

@@ -2,56 +2,102 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
-from layerclock._tensorflow.frames import Place
-from layerclock._tensorflow.session import Standings, locate, note_output, stamps_for_move
-from layerclock._tensorflow.weave.analysis import Analysis, in_dependency_order
-from layerclock._tensorflow.weave.dataflow import Dataflow, Node, Waypoint
+from layerclock._tensorflow.frames import Frame, Kind, Place
+from layerclock._tensorflow.session import Standings, locate, note_output
+from layerclock._tensorflow.stamps import stamps_for_move
+from layerclock._tensorflow.weave.analysis import Analysis, in_dependency_order, origin
+from layerclock._tensorflow.weave.dataflow import Dataflow, Node, Value, Waypoint
+from layerclock._tensorflow.weave.lanes import Lane, divide
 
 
 @dataclass(eq=False)
 class Segment:
-    """A marker's stamps, and the nodes that run between that marker and the next."""
+    """A marker, and the nodes that run between it and the next."""
 
+    standings: Standings
     stamps: list[int] = field(default_factory=list)
+    imports: list[Value] = field(default_factory=list)  # other replicas' results, to wait for
     nodes: list[Node] = field(default_factory=list)
-    standings: Standings = field(default_factory=dict)
 
 
 def schedule(
     flow: Dataflow, analysis: Analysis, context: Place, alone: Collection[Node]
+) -> list[tuple[Lane, list[Segment]]]:
+    """A lane's last segment is empty, and returns to `context`. Nodes in `alone` share none."""
+    everything = in_dependency_order(flow.nodes, analysis.working, _reached(flow, analysis))
+    items = [item for item in everything if isinstance(item, Waypoint) or item in analysis.working]
+    positions = {item: position for position, item in enumerate(items)}
+    return [
+        (lane, _cut(lane, context, alone, _imports(lane, analysis, positions)))
+        for lane in divide(items, context)
+    ]
+
+
+def _cut(
+    lane: Lane, context: Place, alone: Collection[Node], imports: Mapping[Node, list[Value]]
 ) -> list[Segment]:
-    """The last segment has no nodes, and returns to `context`. Nodes in `alone` share none."""
-    standings_at = cache(locate)
-    segments = [Segment(standings=standings_at(context))]
+    @cache
+    def standings_at(place: Place) -> Standings:
+        return {t: at for t, at in locate(place).items() if lane.replica in (None, t.replica)}
+
+    segments = [Segment(standings_at(context))]
 
     def move(place: Place, enters: bool = False, cut: bool = False) -> None:
-        old, new = segments[-1].standings, standings_at(place)
-        stamps = stamps_for_move(old, new, place[-1] if enters else None)
+        new = standings_at(place)
+        stamps = stamps_for_move(segments[-1].standings, new, place[-1] if enters else None)
         if segments[-1].nodes and (stamps or cut):
-            segments.append(Segment())
+            segments.append(Segment(new))
         segments[-1].stamps += stamps
         segments[-1].standings = new
         if enters:
             note_output(new, place[-1])
 
-    waypoints = _waypoints_reached(flow, analysis)
     previous = None
-    for item in in_dependency_order(flow.nodes, analysis.working, waypoints):
+    for item in lane.items:
         if isinstance(item, Waypoint):
             move(item.place, item.enters)
-        elif item in analysis.working:
-            move(item.place, cut=item in alone or previous in alone)
-            segments[-1].nodes.append(item)
-            previous = item
+            continue
+        if item in imports:
+            move((*item.place, Frame(Kind.PHASE, phase="reduce")))
+            segments.append(Segment(segments[-1].standings, imports=imports[item]))
+        move(item.place, cut=item in alone or previous in alone)
+        segments[-1].nodes.append(item)
+        previous = item
     move(context, cut=True)
     return segments
 
 
-def _waypoints_reached(flow: Dataflow, analysis: Analysis) -> list[Waypoint]:
+def _imports(
+    lane: Lane, analysis: Analysis, positions: Mapping[Node | Waypoint, int]
+) -> dict[Node, list[Value]]:
+    """Before which nodes a replica waits for the others, and for what. That wait is `reduce`.
+
+    Each wait takes in all that is needed later and comes earlier in the order, so there are few.
+    """
+    if lane.replica is None:
+        return {}
+    own = set(lane.items)
+    needs = {
+        node: {v for v in map(origin, analysis.reads(node)) if v.node in positions}
+        for node in lane.items
+        if isinstance(node, Node)
+    }
+    made_at = {
+        v: positions[v.node] for vs in needs.values() for v in vs if v.node and v.node not in own
+    }
+    imports = {}
+    for node, values in needs.items():
+        if not made_at.keys().isdisjoint(values):
+            ready = [value for value, position in made_at.items() if position < positions[node]]
+            imports[node] = sorted(ready, key=lambda value: (made_at.pop(value), value.ref))
+    return imports
+
+
+def _reached(flow: Dataflow, analysis: Analysis) -> list[Waypoint]:
     """A call happened if it did work or a result of it is used, or the same holds for a callee."""
     used = {w for w in flow.waypoints if not analysis.live_values.isdisjoint(w.results)}
     places = {node.place for node in analysis.working} | {waypoint.place for waypoint in used}

@@ -10,10 +10,12 @@ import tensorflow as tf
 
 from layerclock._tensorflow import private_tf
 from layerclock._tensorflow.frames import Place, nest
-from layerclock._tensorflow.session import locate, stamps_for_move
+from layerclock._tensorflow.session import locate
+from layerclock._tensorflow.stamps import stamps_for_move
 from layerclock._tensorflow.weave.analysis import Analysis
 from layerclock._tensorflow.weave.dataflow import Dataflow, Node, Value
 from layerclock._tensorflow.weave.edges import ControlEdges, DataEdges
+from layerclock._tensorflow.weave.lanes import replica_frame
 from layerclock._tensorflow.weave.library import CALLERS, Library, callees, flag
 from layerclock._tensorflow.weave.schedule import schedule
 
@@ -55,12 +57,20 @@ class _Weaver:
         flow = Dataflow(self._library, name, context, xla)
         analysis = Analysis(flow, self._library, used)
         marked_inside = {node for node in analysis.working if self._calls_layers(node)}
-        edges = (DataEdges if flow.xla else ControlEdges)(flow, analysis)
-        token = Value(_TOKEN, _TOKEN_TYPE)
-        for segment in schedule(flow, analysis, context, marked_inside):
-            token = edges.open(segment, token)
-            for node in marked_inside.intersection(segment.nodes):
-                token = self._thread_token(node, token, flow.xla, analysis)
+        first_token, last_tokens = Value(_TOKEN, _TOKEN_TYPE), []
+        lanes = schedule(flow, analysis, context, marked_inside)
+        if len(lanes) > 1 and any(replica_frame(node.place) is None for node in marked_inside):
+            raise ValueError("it calls strategy.run both directly and in a loop or branch")
+        for lane, segments in lanes:
+            edges = (DataEdges if flow.xla else ControlEdges)(flow, analysis, lane.device)
+            token = first_token
+            for segment in segments:
+                token = edges.open(segment, token)
+                for node in marked_inside.intersection(segment.nodes):
+                    token = self._thread_token(node, token, flow.xla, analysis)
+            last_tokens.append(token)
+        if len(last_tokens) > 1:
+            token = edges.join(last_tokens)
         return self._taking_token(flow.definition()), token
 
     def _calls_layers(self, node: Node) -> bool:

@@ -1,0 +1,121 @@
+"""`layerclock.Callback`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from layerclock._errors import log
+from layerclock._results.profile import Profile
+from layerclock._results.selection import Selection, window_or_none
+from layerclock._results.sites import Mode
+from layerclock._tensorflow import adapter, lifecycle_hooks, private_keras
+from layerclock._tensorflow.session import sessions
+from layerclock._watch import Watch
+
+
+class Callback(keras.callbacks.Callback):  # type: ignore[misc]
+    """Time one `fit`, `evaluate` or `predict`, print the table, and leave the model as it was.
+
+    Args:
+        steps: `(start, stop)` times only those batches, counted from 0 across the epochs.
+        depth: As for `instrument`.
+        only: As for `instrument`.
+    """
+
+    def __init__(
+        self,
+        *,
+        steps: tuple[int, int] | None = None,
+        depth: int | None = None,
+        only: str | Iterable[str] | None = None,
+    ) -> None:
+        super().__init__()
+        self._window = window_or_none(steps)
+        self._watch = Watch(Selection.parse(depth, only))
+        self._mode: Mode | None = None  # of the loop that it was passed to
+        self._steps_done = self._batch = 0
+
+    @property
+    def profile(self) -> Profile | None:
+        """What has been timed so far; None before the first step."""
+        return self._watch.profile
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._begin("train")
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._mode != "train" or not private_keras.is_validating(self.model):
+            self._begin("test")
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self._begin("predict")
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._end("train")
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._end("test")
+
+    def on_predict_end(self, logs: Any = None) -> None:
+        self._end("predict")
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._begin_batch("train", batch)
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._begin_batch("test", batch)
+
+    def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._begin_batch("predict", batch)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._end_batch("train", batch)
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._end_batch("test", batch)
+
+    def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._end_batch("predict", batch)
+
+    def _begin(self, mode: Mode) -> None:
+        self._watch.forget()
+        self._mode, self._steps_done = mode, 0
+        adapter.check(self.model, self._watch.selection)  # now, not hours into the run
+        if self._window is None:
+            self._watch.start(self.model)
+            if mode == "train":
+                lifecycle_hooks.begin_fit(sessions[id(self.model)])
+
+    def _end(self, mode: Mode) -> None:
+        if mode != self._mode:
+            return
+        self._mode = None
+        if self._watch.running and (session := sessions.get(id(self.model))):
+            lifecycle_hooks.end_fit(session)
+        if self._window and self._steps_done <= self._window[0]:
+            log.warning(
+                "layerclock: nothing was timed: steps=%s starts after the last of %d steps.",
+                self._window,
+                self._steps_done,
+            )
+        self._watch.stop()
+        self._watch.show()
+
+    def _begin_batch(self, mode: Mode, batch: int) -> None:
+        if mode != self._mode or self._window is None:
+            return
+        self._batch = batch
+        start, stop = self._window
+        if self._steps_done >= stop:
+            self._watch.stop()
+        elif self._steps_done + self.model.steps_per_execution > start and not self._watch.running:
+            self._watch.start(self.model)
+            if mode == "train":
+                lifecycle_hooks.join_batch(sessions[id(self.model)])
+
+    def _end_batch(self, mode: Mode, batch: int) -> None:
+        if mode == self._mode and self._window is not None:
+            self._steps_done += batch - self._batch + 1

@@ -1,0 +1,35 @@
+"""Follow a step into its phases: input, loss, all-reduce, optimizer and metrics."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack
+from typing import Any
+
+import tensorflow as tf
+
+from layerclock._results.sites import Phase
+from layerclock._tensorflow import private_keras, private_tf
+from layerclock._tensorflow.cursor import EagerCursor, current_cursor
+from layerclock._tensorflow.frames import Frame, Kind
+from layerclock._tensorflow.patching import Function, patch
+from layerclock._tensorflow.scopes import Inside
+
+
+def install(undo: ExitStack) -> None:
+    methods = private_keras.phase_methods()
+    methods |= {"data": private_tf.data_methods(), "reduce": private_tf.reduce_methods()}
+    for phase, definitions in methods.items():
+        for owner, name in definitions:
+            patch(undo, owner, name, functools.partial(_in_phase, phase))
+
+
+def _in_phase(phase: Phase, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    cursor = current_cursor()
+    place = cursor.visit.place
+    outside_steps = isinstance(cursor, EagerCursor) and not cursor.standings
+    already = bool(place) and place[-1].kind is Kind.PHASE and place[-1].phase == phase
+    if outside_steps or already or (phase == "reduce" and not tf.distribute.has_strategy()):
+        return original(*args, **kwargs)
+    with Inside(Frame(Kind.PHASE, phase=phase)):
+        return original(*args, **kwargs)

@@ -1,0 +1,64 @@
+"""The records that a move from one place to another must write."""
+
+from __future__ import annotations
+
+from layerclock._results.sites import Signal, Site, run_tag
+from layerclock._tensorflow.frames import Frame, Kind
+from layerclock._tensorflow.session import Standings
+from layerclock._tensorflow.standing import Standing
+
+
+def stamps_for_move(
+    old: Standings, new: Standings, entered: Frame | None = None, failed: bool = False
+) -> list[int]:
+    """(channel, site, tag) triples, flattened. `entered` is a frame that starts with this move."""
+    stamps: list[int] = []
+    for track in old | new:
+        before, after = old.get(track), new.get(track)
+        pairs = _signals(before, after, entered, failed)
+        if after is not None:
+            site = _site(after, entered)
+            if pairs or before is None or site != before.payer:
+                pairs.append((track.journal.number(site), 0))
+        for number, tag in pairs:
+            stamps += (track.journal.channel, int(number), tag)
+    return stamps
+
+
+def _site(standing: Standing, entered: Frame | None) -> Site:
+    if entered is None or entered is not standing.innermost:
+        return standing.payer
+    branch = standing.branch
+    is_row = entered.kind in (Kind.LAYER, Kind.REGION) and branch is not None and branch.timed
+    return standing.payer._replace(
+        starts_call=is_row and not standing.backward and bool(standing.layers),
+        batch_shape=entered.input_shape,
+    )
+
+
+def _signals(
+    old: Standing | None, new: Standing | None, entered: Frame | None, failed: bool
+) -> list[tuple[int, int]]:
+    left, joined = old.owner if old else None, new.owner if new else None
+    same_owner = left is not None and joined is not None and left.serial == joined.serial
+    signals: list[tuple[int, int]] = []
+    if old and left:
+        left_step = old.step is not None and (new is None or new.step is not old.step)
+        if failed and (left_step or not same_owner):
+            return [(Signal.ABORT, 0)]
+        if left_step:
+            signals.append((Signal.STEP_END, run_tag(left.mode)))
+        if not same_owner:
+            is_run = left.kind in (Kind.RUN, Kind.GROUP)
+            signals.append((Signal.RUN_END if is_run else Signal.PAUSE, 0))
+    if joined and not same_owner:
+        signals.append(_joining(joined, is_new=entered is joined))
+    return signals
+
+
+def _joining(owner: Frame, is_new: bool) -> tuple[int, int]:
+    if owner.kind is Kind.LAYER:
+        return Signal.CALL_BEGIN if is_new else Signal.CALL_RESUME, owner.serial % 2**31
+    if owner.kind is Kind.REGION:
+        return Signal.REGION, int(owner.backward)
+    return Signal.RUN_BEGIN, run_tag(owner.mode, owner.in_fit)
