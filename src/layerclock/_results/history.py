@@ -42,7 +42,7 @@ class History:
             if signature not in routes:
                 routes[signature] = Route(intervals, sites)
             route = routes[signature]
-            if step.mode or route.ran_model:  # else it was a step of some other model
+            if route.ran_model:  # else it is another model's step, or one that has no markers
                 fit_mode = step.mode if step.in_fit else None
                 placed.append((self._tally_for(step, route), route, fit_mode, intervals))
 
@@ -70,7 +70,8 @@ class History:
         key = (mode, route.execution)
         if key not in self.series:
             self.series[key] = Series(*key)
-        warm_up = step.warm_up or key not in self._started
+        # A compiled step says itself that it is the first: markers have just been put in it.
+        warm_up = step.warm_up or (route.execution == "eager" and key not in self._started)
         self._started.add(key)
         series = self.series[key]
         return series.warm_up if warm_up else series.timed

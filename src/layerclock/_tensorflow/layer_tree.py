@@ -88,6 +88,15 @@ def _count_params(holder: Any) -> int:
     return sum(math.prod(size or 0 for size in weight.shape) for weight in unique.values())
 
 
+def _why_unseen(branch: Branch) -> str | None:
+    """Building a model traces a `call` that is a `tf.function`, and TensorFlow keeps that trace."""
+    for above in () if branch.called else branch.ancestors():
+        methods = (getattr(above.layer(), name, None) for name in ("call", "__call__"))
+        if any(isinstance(method, private_tf.TfFunction) for method in methods):
+            return "not timed: called in a tf.function that was traced before instrument()"
+    return None
+
+
 class LayerTree:
     def __init__(self, model: Any, selection: Selection) -> None:
         self._selection = selection
@@ -150,7 +159,7 @@ class LayerTree:
                 type=REGION if isinstance(layer, _Region) else type(layer).__name__,
                 params=_count_params(layer),
                 output_shape=branch.output_shape,
-                caveat=branch.caveat,
+                caveat=branch.caveat or _why_unseen(branch),
             )
             for branch in list(self._branches)
             if branch.timed and (layer := branch.layer()) is not None

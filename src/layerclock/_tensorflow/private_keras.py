@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import keras
-from keras.src.backend.common import any_symbolic_tensors, in_symbolic_scope
+from keras.src.backend.common import any_symbolic_tensors
 from keras.src.backend.tensorflow.trainer import Trainer
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.trainers.trainer import BaseTrainer
@@ -16,8 +16,8 @@ from layerclock._tensorflow.patching import Function, patch
 
 
 def is_symbolic(args: Any, kwargs: Any) -> bool:
-    """Whether a call only works out shapes."""
-    return bool(in_symbolic_scope() or any_symbolic_tensors(args, kwargs))
+    """Whether a call only adds to a functional model."""
+    return bool(any_symbolic_tensors(args, kwargs))
 
 
 def is_graph_node(operation: Any) -> bool:

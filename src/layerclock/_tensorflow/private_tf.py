@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,9 +15,13 @@ from tensorflow.python.distribute import distribute_lib, input_lib, mirrored_run
 from tensorflow.python.eager import backprop, backprop_util, context, execute, imperative_grad
 from tensorflow.python.eager import record as tape_record
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
-from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
+from tensorflow.python.eager.polymorphic_function.atomic_function import (
+    AtomicFunction,
+    InterpolateRuntimeError,
+)
 from tensorflow.python.framework import op_def_registry, ops
-from tensorflow.python.ops import gen_math_ops, gradients_util
+from tensorflow.python.framework.errors import OpError
+from tensorflow.python.ops import gen_math_ops, gradients_util, handle_data_util
 
 from layerclock._tensorflow.patching import Function, patch, wrap
 
@@ -165,16 +169,24 @@ def with_callees(function: Any) -> Iterator[tuple[str, Any]]:
             yield function.name.decode(), traced_graph(function)
 
 
-class RegisteredFunction(AtomicFunction):  # type: ignore[misc]
-    """A definition that the runtime knows for as long as this object lives."""
+def register(definition: Any, like: Any) -> Any:
+    """Give the runtime a definition, for as long as the result lives."""
+    context.context().add_function_def(definition)
+    return AtomicFunction(definition.signature.name, context.context(), like.function_type)
 
-    def __init__(self, definition: Any, like: Any, callees: list[Any] | None = None) -> None:
-        context.context().add_function_def(definition)
-        name = definition.signature.name
-        super().__init__(name, context.context(), like.function_type, callees, like.call_options)
-        self._traced_name = like.name
 
-    @property
-    def graph_debug_info(self) -> Any:
-        """Lets an error inside the function point to the user's line of code."""
-        return context.context().get_graph_debug_info(self._traced_name)
+def execute_instead(
+    function: Any, stand_in: Any, tensors: list[Any], reword: Callable[[str], str]
+) -> Any:
+    """Run `stand_in` for `function`. An error, once reworded, points to the user's line of code."""
+    output_types = function.function_type.flat_outputs
+    with InterpolateRuntimeError(function), tape_record.stop_recording():
+        try:
+            outputs = context.context().call_function(stand_in.name, tensors, len(output_types))
+        except OpError as error:
+            error._message = reword(error.message)
+            raise
+    for output, output_type in zip(outputs or (), output_types, strict=True):
+        if handle_data := output_type.dtype._handle_data:
+            handle_data_util.set_handle_data(output, handle_data.shape_inference)
+    return outputs

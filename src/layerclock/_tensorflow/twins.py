@@ -25,6 +25,7 @@ from layerclock._tensorflow.cursor import EagerCursor, eager_cursor, lane_lent_t
 from layerclock._tensorflow.patching import Function
 from layerclock._tensorflow.session import Session, guarded, sessions
 from layerclock._tensorflow.weave.library import Library
+from layerclock._tensorflow.weave.names import in_original_names
 from layerclock._tensorflow.weave.weaver import weave
 
 SEEDED_OPS_RESTART = (
@@ -37,7 +38,7 @@ SEEDED_OPS_RESTART = (
 @dataclass(eq=False)
 class _Twin:
     sessions: tuple[Session, ...]
-    function: Any = None  # None where the original must run
+    functions: Sequence[Any] = ()  # its callees, then itself; none where the original must run
     has_run: bool = False
 
 
@@ -45,6 +46,7 @@ class _Twin:
 class _Family:
     """What is known of one traced function. It does not keep the function alive."""
 
+    has_labels: bool
     layers: set[int]  # the ids of all that it calls
     twins: dict[Hashable, _Twin] = field(default_factory=dict)
     checked: Session | None = None  # the newest when it was last checked for being stale
@@ -72,13 +74,15 @@ def _call_function(original: Function, function: Any, *tensors: Any) -> Any:
         return original(function, *tensors)
     cursor = eager_cursor()
     twin = _twin_for(function, tensors, cursor)
-    if twin is None or twin.function is None:
+    if twin is None or not twin.functions:
         return original(function, *tensors)
 
     position, token = _core.position(), cursor.token
     try:
         with lane_lent_to_twin():
-            outputs = original(twin.function, *tensors, token)
+            outputs = private_tf.execute_instead(
+                function, twin.functions[-1], [*tensors, token], in_original_names
+            )
     except BaseException as error:
         refused = isinstance(error, tf.errors.OpError) and not twin.has_run
         if not refused or _markers_fired(position, cursor.lane):
@@ -108,13 +112,13 @@ def _twin_for(function: Any, tensors: Sequence[Any], cursor: EagerCursor) -> _Tw
     families = _families.get(graph) or _families.setdefault(graph, {})
     family = families.get(function.name)
     if family is None:
-        family = families[function.name] = _Family(Library(function).layers())
+        family = families[function.name] = _Family(*Library(function).survey())
         for track in cursor.standings:
             track.journal.signal(Signal.WARM_UP)  # it has most likely just been traced
     if family.checked is not (newest := next(reversed(sessions.values()), None)):
         family.checked = newest
         _complain_if_stale(function, tensors, family)
-    if not family.layers:
+    if not family.has_labels:
         return None
 
     called = [s for model, s in list(sessions.items()) if model in family.layers and not s.stopped]
@@ -143,12 +147,10 @@ def _weave_twin(
     try:
         library = Library(function)
         definitions = weave(library, function.name.decode(), cursor.visit.place)
-        if definitions:
-            callees = [private_tf.RegisteredFunction(each, function) for each in definitions[:-1]]
-            twin.function = private_tf.RegisteredFunction(definitions[-1], function, callees)
+        twin.functions = [private_tf.register(each, function) for each in definitions]
     except Exception as error:
         _give_up(twin, error)
-    if twin.function is not None:
+    if twin.functions:
         for track in (track for session in involved for track in session.tracks):
             track.journal.signal(Signal.WARM_UP)
         for session in involved if library.has_seeded_ops() else ():
@@ -188,7 +190,7 @@ def _abort_steps_begun_in(twin: _Twin, cursor: EagerCursor) -> None:
 
 
 def _give_up(twin: _Twin, error: BaseException) -> None:
-    twin.function = None
+    twin.functions = ()
     log.debug("layerclock: a function could not be marked", exc_info=error)
     reason = " ".join(str(error).split())[:300]
     for session in twin.sessions:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from layerclock._tensorflow import private_tf
 from layerclock._tensorflow.frames import NOWHERE, Place, Visit, nest
 from layerclock._tensorflow.weave.library import Library, callees, flag
+from layerclock._tensorflow.weave.names import prefix_of_inlined
 
 _GUESS_FOR_UNKNOWN_SIZE = 64
 
@@ -217,7 +218,8 @@ class Dataflow:
         """Put the callee's nodes in place of `call`, which stays as a no-op for its effects."""
         first = len(self.nodes)
         arguments = [self.identity(value, call.after) for value in call.inputs]
-        name, prefix = callees(call.proto)["f"].name, f"{call.proto.name}/inlined/"
+        name = callees(call.proto)["f"].name
+        prefix = prefix_of_inlined(call.proto.name, name)
         results, must_run = self._read(name, arguments, prefix, call.place, call.order)
         for node in self.nodes[first + len(arguments) :]:
             node.proto.device = _merged_device(call.proto.device, node.proto.device)

@@ -24,7 +24,9 @@ _VARIABLE_UPDATES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSpar
 class Edges:
     """Call `open` for each segment in turn. Its marker also closes the segment before."""
 
-    def __init__(self, flow: Dataflow, analysis: Analysis, device: str) -> None:
+    def __init__(
+        self, flow: Dataflow, analysis: Analysis, segments: Sequence[Segment], device: str
+    ) -> None:
         self._flow, self._analysis, self._device = flow, analysis, device
         self._last_nodes: list[Node] = []
         self._last_values: list[Value] = []
@@ -113,8 +115,12 @@ class ControlEdges(Edges):
 class DataEdges(Edges):
     """For XLA, which drops control edges."""
 
-    def __init__(self, flow: Dataflow, analysis: Analysis, device: str) -> None:
-        super().__init__(flow, analysis, device)
+    def __init__(
+        self, flow: Dataflow, analysis: Analysis, segments: Sequence[Segment], device: str
+    ) -> None:
+        super().__init__(flow, analysis, segments, device)
+        self._handovers = _handovers(analysis, segments)
+        self._previous: Segment | None = None
         self._stored: dict[Value, int] = {}  # what a fence has put in memory, oldest first
         self._latest: dict[Value, Value] = {}  # a tensor as the last marker handed it on
 
@@ -123,9 +129,14 @@ class DataEdges(Edges):
 
     def _connect(self, segment: Segment, first: Sequence[Node], token: Value) -> Value:
         fenced = [value for value in self._last_values if _is_array(value)]
-        for value in fenced:
-            self._stored[value] = len(self._stored)
-        passed, selected = self._choose_gates(segment, first)
+        # Unless they come out of a marker, XLA computes these again inside their readers' fusions.
+        handovers = self._handovers.get(self._previous, {})
+        ends = set(fenced)
+        passed = {value: None for value, to_other in handovers.items() if to_other or value in ends}
+        for value in (*fenced, *passed):
+            self._stored.setdefault(value, len(self._stored))
+        selected = self._choose_gates(segment, first, passed)
+        self._previous = segment
         awaited = [value for value in fenced if value not in passed] + list(self._side_effects())
 
         current = [self._latest.get(value, value) for value in passed]
@@ -141,10 +152,9 @@ class DataEdges(Edges):
         return token
 
     def _choose_gates(
-        self, segment: Segment, first: Sequence[Node]
-    ) -> tuple[dict[Value, None], list[tuple[Node, int]]]:
-        """Pass a stored tensor through the marker, which is free. Else select the least input."""
-        passed: dict[Value, None] = {}
+        self, segment: Segment, first: Sequence[Node], passed: dict[Value, None]
+    ) -> list[tuple[Node, int]]:
+        """Add a stored input to `passed`, which is free. Else return the least input, to select."""
         selected = []
         for node in first:
             options = {
@@ -160,7 +170,7 @@ class DataEdges(Edges):
                 selected.append((node, options[min(options, key=lambda value: value.size)]))
             elif any(value.size > SMALL for value in node.outputs):
                 _add_caveat(segment, f"under XLA, its {node.op} may be charged to an earlier layer")
-        return passed, selected
+        return selected
 
     def _select(self, inputs: Sequence[tuple[Node, int]], token: Value) -> None:
         """Gate with `x if token >= 0 else 0`, which is always x.
@@ -191,6 +201,26 @@ class DataEdges(Edges):
                 ).outputs[0]
             elif not any(_is_array(value) and value in live for value in node.outputs):
                 yield from [value for value in node.outputs if _is_array(value)][:1]
+
+
+def _handovers(
+    analysis: Analysis, segments: Sequence[Segment]
+) -> dict[Segment | None, dict[Value, bool]]:
+    """Each segment's results that later segments read, and whether another layer is a reader."""
+    home = {node: segment for segment in segments for node in segment.nodes}
+    result: dict[Segment | None, dict[Value, bool]] = {}
+    for node, segment in home.items():
+        for index in analysis.replaceable_inputs(node):
+            value = origin(node.inputs[index])
+            maker = home.get(value.node) if value.node else None
+            if maker is not None and maker is not segment and _is_array(value):
+                values = result.setdefault(maker, {})
+                values[value] = values.get(value, False) or _layers(maker) != _layers(segment)
+    return result
+
+
+def _layers(segment: Segment) -> list[tuple[int, ...]]:
+    return [standing.layers for standing in segment.standings.values()]
 
 
 def _is_array(value: Value) -> bool:

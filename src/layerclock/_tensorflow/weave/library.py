@@ -68,15 +68,10 @@ class Library:
         graph = self.graph(name)
         return None if graph is None else labels_of.get(graph)
 
-    def layers(self) -> set[int]:
-        """The ids of the layers and models that were called while any of this was traced."""
-        return {
-            id(frame.subject())
-            for name in self._graphs
-            for place in self._own_places(name)
-            for frame in place
-            if frame.subject
-        }
+    def survey(self) -> tuple[bool, set[int]]:
+        """Whether any of this has labels, and the ids of the layers and models that it calls."""
+        frames = {frame for name in self._graphs for at in self._own_places(name) for frame in at}
+        return bool(frames), {id(frame.subject()) for frame in frames if frame.subject}
 
     def places(self, name: str) -> Iterator[Place]:
         """The places that a function and its callees visit, each from its own top."""

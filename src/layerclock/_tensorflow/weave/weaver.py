@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection
 from typing import Any
 
@@ -17,11 +16,11 @@ from layerclock._tensorflow.weave.dataflow import Dataflow, Node, Value
 from layerclock._tensorflow.weave.edges import ControlEdges, DataEdges
 from layerclock._tensorflow.weave.lanes import replica_frame
 from layerclock._tensorflow.weave.library import CALLERS, Library, callees, flag
+from layerclock._tensorflow.weave.names import name_of_copy
 from layerclock._tensorflow.weave.schedule import schedule
 
 _TOKEN = "layerclock_token"
 _TOKEN_TYPE = tf.int32.as_datatype_enum
-_copies = itertools.count()
 
 
 def weave(library: Library, name: str, context: Place) -> list[Any]:
@@ -62,7 +61,7 @@ class _Weaver:
         if len(lanes) > 1 and any(replica_frame(node.place) is None for node in marked_inside):
             raise ValueError("it calls strategy.run both directly and in a loop or branch")
         for lane, segments in lanes:
-            edges = (DataEdges if flow.xla else ControlEdges)(flow, analysis, lane.device)
+            edges = (DataEdges if flow.xla else ControlEdges)(flow, analysis, segments, lane.device)
             token = first_token
             for segment in segments:
                 token = edges.open(segment, token)
@@ -107,7 +106,7 @@ class _Weaver:
     def _taking_token(self, definition: Any) -> Any:
         """Give a copy its own name and the extra argument, and add it to the twin."""
         signature = definition.signature
-        signature.name = f"{signature.name}_timed_{next(_copies)}"
+        signature.name = name_of_copy(signature.name)
         signature.is_stateful = True
         signature.input_arg.add(name=_TOKEN, type=_TOKEN_TYPE)
         _append_scalar_shape(definition, "_input_shapes")

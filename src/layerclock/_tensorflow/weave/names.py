@@ -1,0 +1,21 @@
+"""The names of what is copied into a twin, and the way back for error messages."""
+
+from __future__ import annotations
+
+import itertools
+import re
+
+_copies = itertools.count()
+
+
+def name_of_copy(function: str) -> str:
+    return f"{function}_layerclock_{next(_copies)}"
+
+
+def prefix_of_inlined(call: str, function: str) -> str:
+    return f"{call}/{re.sub(r'[^A-Za-z0-9_]', '_', function)}/inlined/"
+
+
+def in_original_names(message: str) -> str:
+    message = re.sub(r"_layerclock_\d+\b", "", message)
+    return re.sub(r"\{\{node [^}]*/(\w+)/inlined/", r"{{function_node \1}}{{node ", message)

@@ -1,0 +1,75 @@
+"""Profiles from made-up timestamps."""
+
+import numpy as np
+
+from layerclock import _core
+from layerclock._results.journal import Journal
+from layerclock._results.sites import EXECUTIONS, Signal, Site, run_tag
+from layerclock._results.snapshot import LayerFacts, take_snapshot
+
+RECORD = _core.read(_core.position())[0].dtype
+
+
+class Script:
+    """Writes the records of one model. Times are in milliseconds."""
+
+    def __init__(self, paths=("a", "b"), types=None):
+        self.journal, self.records, self.now = Journal(), [], 0
+        self.numbers = {path: number for number, path in enumerate(paths)}
+        self.layers = [
+            LayerFacts(
+                number=number,
+                parent=self.numbers.get(path.rpartition("/")[0]),
+                name=path.rpartition("/")[2],
+                path=path,
+                type=types[number] if types else "Dense",
+                params=0,
+                output_shape=None,
+            )
+            for path, number in self.numbers.items()
+        ]
+
+    def signal(self, signal, tag=0, lane=1):
+        self.records.append(
+            (self.now, self.journal.channel, signal, tag, lane, EXECUTIONS.index("graph"))
+        )
+
+    def wait(self, milliseconds):
+        self.now += round(milliseconds * 1e6)
+
+    def spend(self, what, milliseconds, lane=1):
+        """`what` is a phase, or a pass and a path."""
+        phase, _, path = what.partition(" ")
+        parts = path.split("/") if path else []
+        layers = tuple(self.numbers["/".join(parts[: i + 1])] for i in range(len(parts)))
+        in_model, starts_call = phase in ("forward", "backward"), phase == "forward" and bool(path)
+        site = Site(phase, layers, phase == "backward", in_model, starts_call, (8, 4))
+        self.signal(self.journal.number(site), lane=lane)
+        self.wait(milliseconds)
+
+    def step(self, costs, mode="train", warm_up=False):
+        self.signal(Signal.RUN_BEGIN, run_tag(mode))
+        if warm_up:
+            self.signal(Signal.WARM_UP)
+        for what, milliseconds in costs.items():
+            self.spend(what, milliseconds)
+        self.signal(Signal.STEP_END, run_tag(mode))
+        self.signal(Signal.RUN_END)
+        self.wait(1000)
+        return self
+
+    def deliver(self, count=None, lost=0):
+        batch, self.records = self.records[:count], self.records[count:] if count else []
+        self.journal.take(np.array(batch, RECORD), lost)
+
+    def profile(self, mode=None):
+        self.deliver()
+        return take_snapshot([self.journal], ["CPU"], mode, model="net", layers=self.layers)
+
+
+def profile_of(costs, types=None, steps=5, mode="train"):
+    paths = dict.fromkeys(what.partition(" ")[2] for what in costs if " " in what)
+    script = Script(paths, types).step(costs, mode, warm_up=True)
+    for _ in range(steps):
+        script.step(costs, mode)
+    return script.profile()

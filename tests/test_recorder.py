@@ -1,0 +1,89 @@
+"""The native recorder and the marker op."""
+
+import threading
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import as_step
+
+from layerclock import _core
+from layerclock._results.sites import EXECUTIONS
+from layerclock._tensorflow import op_library
+
+CHANNEL = 2**30 + 1
+
+
+def test_records_come_back_in_order():
+    start = _core.position()
+    _core.write([CHANNEL, 5, 6, CHANNEL, -2, 2**31 - 1], _core.MAX_LANE)
+    records, end, lost = _core.read(start)
+    assert (end, lost) == (start + 2, 0)
+    assert [record[1:] for record in records.tolist()] == [
+        (CHANNEL, 5, 6, _core.MAX_LANE, 0),
+        (CHANNEL, -2, 2**31 - 1, _core.MAX_LANE, 0),
+    ]
+    assert records["time"][0] <= records["time"][1]
+    with pytest.raises(ValueError, match="triples"):
+        _core.write([1, 2], 0)
+
+
+def test_a_full_buffer_keeps_the_newest_and_counts_the_rest():
+    start = _core.position()
+    _core.write([n for i in range(_core.CAPACITY + 10) for n in (CHANNEL, i, 0)], 0)
+    records, _, lost = _core.read(start)
+    assert lost == 10
+    np.testing.assert_array_equal(records["site"], np.arange(10, _core.CAPACITY + 10))
+
+
+def mark(**arguments):
+    op_library.load()
+    return tf.load_op_library(str(op_library._LIBRARY)).layerclock_mark(**arguments)
+
+
+def test_the_op_is_an_identity_that_records(execution):
+    def function(x, lane):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            passed = [2 * x, tf.cast(x, tf.int64), x > 1]
+            token, outputs = mark(token=lane, passed=passed, awaited=[x], stamps=[CHANNEL, 3, 4])
+            loss = outputs[0] ** 2
+        return token, outputs, tape.gradient(loss, x)
+
+    start = _core.position()
+    results = as_step(function, execution)(tf.constant([1.0, 2.0]), tf.constant(9))
+    flat = [each.numpy().tolist() for each in tf.nest.flatten(results)]
+    assert flat == [9, [2, 4], [1, 2], [False, True], [8, 16]]
+    source = EXECUTIONS.index("xla" if execution == "xla" else "graph")
+    compiled = [(CHANNEL, _core.WARM_UP_SITE, 0, 0, source)] if execution == "xla" else []
+    assert [r[1:] for r in _core.read(start)[0].tolist()] == [*compiled, (CHANNEL, 3, 4, 9, source)]
+
+
+@pytest.mark.parametrize(("token", "stamps"), [([1, 2], []), (1, [1, 2])])
+def test_the_op_refuses_malformed_input(token, stamps):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"scalar|triples"):
+        mark(token=token, passed=[], awaited=[], stamps=stamps)
+
+
+def test_concurrent_writers_lose_and_tear_nothing():
+    @tf.function
+    def write_many(lane):
+        for _ in tf.range(2000):
+            lane = mark(token=lane, passed=[], awaited=[], stamps=[CHANNEL, 1, 1, CHANNEL, 2, 2])[0]
+        return lane
+
+    write_many.get_concrete_function(tf.constant(0))
+    position, batches = _core.position(), []
+    threads = [threading.Thread(target=write_many, args=[tf.constant(n)]) for n in (1, 2, 3)]
+    for thread in threads:
+        thread.start()
+    while any(thread.is_alive() for thread in threads) or position < _core.position():
+        records, position, lost = _core.read(position)
+        batches += [records] if len(records) else []
+        assert lost == 0
+    records = np.concatenate(batches)
+    np.testing.assert_array_equal(records["site"], records["tag"])
+    for lane in (1, 2, 3):
+        own = records[records["lane"] == lane]
+        assert own["site"].tolist() == [1, 2] * 2000
+        assert (np.diff(own["time"]) >= 0).all()
