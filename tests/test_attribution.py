@@ -8,7 +8,9 @@ from ordering import (
     charges,
     last_call,
     optimised_hlo,
+    proven_charges,
     read_function,
+    read_hlo,
     work,
     work_both_ways,
     working,
@@ -16,7 +18,8 @@ from ordering import (
 from support import COMPILE, X, as_step
 
 import layerclock
-from layerclock._tensorflow.weave import edges
+from layerclock._tensorflow.session import sessions
+from layerclock._tensorflow.weave import data_edges, edges
 
 
 def training_charges(model, execution, settings=None, **options):
@@ -181,7 +184,7 @@ def test_discriminator_step_gains_no_work_from_the_generator(compiled, behind_fu
 
 def test_the_proof_fails_without_the_edges(compiled, monkeypatch):
     monkeypatch.setattr(edges.Edges, "_needs", lambda self, node: node.outputs)
-    monkeypatch.setattr(edges, "_handovers", lambda *_: {})
+    monkeypatch.setattr(data_edges, "_handovers", lambda *_: {})
     found = training_charges(chain(Working(name="a"), Working(name="b")), compiled)
     assert found.get("b.forward") != {"forward b"}
 
@@ -196,6 +199,25 @@ def test_xla_copies_no_weight_for_a_marker():
     copies = [line for line in hlo.splitlines() if " copy(" in line or " select(" in line]
     assert "layerclock_mark" in hlo
     assert [line for line in copies if "[1000,64]" in line or "[256,333]" in line] == []
+
+
+def test_xla_turns_a_convolutions_operands_around_inside_its_backward_pass():
+    stack = [keras.layers.Conv2D(8, 3, name=name) for name in "abc"]
+    model = keras.Sequential([keras.Input((9, 9, 4)), *stack])
+    model.compile("sgd", "mse", jit_compile=True)
+    layerclock.instrument(model)
+    batch = tf.ones((2, 9, 9, 4)), tf.ones((2, 3, 3, 8))
+    inputs, markers, _ = read_hlo(optimised_hlo(*last_call(lambda: model.train_on_batch(*batch))))
+    turning = {name: ["turning"] for name in inputs if "transpose" in name or "reverse" in name}
+    found = proven_charges(sessions[id(model)], inputs, markers, turning)
+    assert found == {"turning": {"backward a", "backward b", "backward c"}}
+
+
+def test_work_that_xla_cannot_hold_back_is_noted():
+    model = keras.Sequential([keras.Input((2, 2)), keras.layers.LSTM(4, name="lstm")])
+    model.compile("sgd", "mse", jit_compile=True)
+    layerclock.instrument(model).train_on_batch(X.reshape(8, 2, 2), X)
+    assert "may be charged to earlier rows" in layerclock.report(model)["lstm"].note
 
 
 def test_layers_left_out_get_no_markers():

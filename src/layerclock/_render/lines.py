@@ -59,6 +59,7 @@ class Line:
     spread: float | None = None
     branches: str = ""  # the lines of the tree to its left
     note: str | None = None
+    is_remainder: bool = False
 
     def weight(self, part: str | None = None) -> float:
         """That of one pass, or of everything."""
@@ -148,7 +149,7 @@ def layer_lines(profile: Profile, view: View) -> list[Line]:
     lines.sort(key=lambda line: line.weight(view.sort), reverse=True)
     if view.top is not None and (rest := lines[view.top :]):
         label = counted(len(rest), "other type" if view.by_type else "other layer")
-        lines[view.top :] = [_merged(label, "", rest)]
+        lines[view.top :] = [replace(_merged(label, "", rest), is_remainder=True)]
     return lines
 
 

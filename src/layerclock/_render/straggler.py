@@ -39,6 +39,7 @@ def describe(profile: Profile) -> Iterator[RenderableType]:
         gap = duration(_gap(line)) if _gap(line) > 0 else ""
         grid.add_row(*map(plain, (name, duration(own), duration(theirs), gap)))
     yield grid
+    yield plain("")
 
     worst = max((phase for phase in phases if phase[0] not in WAITING_PHASES), key=_gap)
     # A pass is named by its layer if one layer makes up most of the gap.

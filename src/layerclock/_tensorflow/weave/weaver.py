@@ -12,8 +12,9 @@ from layerclock._tensorflow.frames import Place, nest
 from layerclock._tensorflow.session import locate
 from layerclock._tensorflow.stamps import stamps_for_move
 from layerclock._tensorflow.weave.analysis import Analysis
+from layerclock._tensorflow.weave.control_edges import ControlEdges
+from layerclock._tensorflow.weave.data_edges import DataEdges
 from layerclock._tensorflow.weave.dataflow import Dataflow, Node, Value
-from layerclock._tensorflow.weave.edges import ControlEdges, DataEdges
 from layerclock._tensorflow.weave.lanes import replica_frame
 from layerclock._tensorflow.weave.library import CALLERS, Library, callees, flag
 from layerclock._tensorflow.weave.names import name_of_copy
