@@ -8,7 +8,7 @@ from support import COMPILE, X, Y, fit, nested_model, same_as_twin, steps
 
 import layerclock
 from layerclock import LayerclockError, UnknownNameError, _core
-from layerclock._tensorflow import cursor, op_library, twins
+from layerclock._tensorflow import cursor, op_library, private_keras, twins
 from layerclock._tensorflow.weave import edges
 
 
@@ -82,6 +82,14 @@ def test_another_backend_is_refused(monkeypatch):
     monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
     with pytest.raises(LayerclockError, match="KERAS_BACKEND=tensorflow"):
         layerclock.instrument(model)
+
+
+def test_a_private_name_that_has_gone_is_one_clear_error(monkeypatch):
+    model, call = nested_model(), keras.Layer.__call__
+    monkeypatch.delattr(private_keras.Trainer, "_autoconvert_optionals")
+    with pytest.raises(LayerclockError, match="cannot hook into this TensorFlow and Keras"):
+        layerclock.instrument(model)
+    assert keras.Layer.__call__ is call
 
 
 def test_another_tensorflow_is_refused_before_the_op_is_loaded(monkeypatch):

@@ -113,6 +113,14 @@ def test_a_window_that_is_never_reached_says_so(complaints):
     assert "starts after the last of 4 steps" in complaints.pop()
 
 
+def test_a_bad_pattern_found_late_does_not_end_the_fit(complaints):
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    history = fit(model, epochs=2, callbacks=[layerclock.Callback(steps=(2, 6), only="typo")])
+    assert len(history.epoch) == 2
+    assert "matches no layer path" in complaints.pop()
+
+
 @pytest.mark.parametrize(("window", "error"), [(5, TypeError), ((3, 3), ValueError)])
 def test_bad_window(window, error):
     with pytest.raises(error, match="steps"):

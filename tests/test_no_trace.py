@@ -126,6 +126,13 @@ def test_recompiling_while_instrumented_survives_remove():
     np.testing.assert_equal(model.get_weights(), weights)
 
 
+def test_a_step_function_of_the_users_is_left_in_place():
+    model = nested_model()
+    own = model.train_function = lambda iterator: {"loss": 0.0}
+    layerclock.remove(layerclock.instrument(model))
+    assert model.train_function is own
+
+
 def test_a_dropped_model_is_freed(execution):
     before = framework_state()
     model = layerclock.instrument(nested_model(execution))

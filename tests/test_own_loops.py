@@ -1,5 +1,6 @@
 """Training loops that the user wrote."""
 
+import contextlib
 import threading
 
 import keras
@@ -313,7 +314,8 @@ def test_plain_module(kind, execution):
     assert (vars(Affine)["__call__"], vars(kind)["__call__"]) == methods
 
 
-def test_a_function_traced_before_instrument_is_named(complaints):
+@pytest.mark.parametrize("scope", [contextlib.nullcontext, tf.GradientTape])
+def test_a_function_traced_before_instrument_is_named(scope, complaints):
     model = nested_model()
 
     @tf.function
@@ -322,7 +324,8 @@ def test_a_function_traced_before_instrument_is_named(complaints):
 
     my_step(X)
     layerclock.instrument(model)
-    my_step(X)
+    with scope():
+        my_step(X)
     message = "The tf.function 'my_step' was traced before instrument"
     assert message in complaints.pop()
     with pytest.raises(layerclock.LayerclockError, match=message):

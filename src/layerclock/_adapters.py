@@ -6,7 +6,7 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
-from layerclock._errors import LayerclockError
+from layerclock._errors import LayerclockError, unsupported_versions
 from layerclock._results.profile import Profile
 from layerclock._results.selection import Selection
 from layerclock._results.sites import Mode
@@ -32,8 +32,12 @@ def adapter_for(model: object) -> Adapter:
             else f"a {type(model).__module__}.{type(model).__qualname__}"
         )
         raise TypeError(f"layerclock needs a Keras model or a tf.Module, and was given {given}.")
-    from layerclock._tensorflow import adapter
-
+    elif any(each.__module__.startswith("tf_keras.") for each in type(model).__mro__):
+        raise LayerclockError("layerclock times Keras 3, not tf_keras. Build the model with keras.")
+    try:
+        from layerclock._tensorflow import adapter
+    except (ImportError, AttributeError) as error:
+        raise unsupported_versions(error) from error
     return adapter
 
 

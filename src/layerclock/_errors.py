@@ -21,6 +21,13 @@ class UnknownNameError(LayerclockError, KeyError):
     __str__ = RuntimeError.__str__  # KeyError would print the message in quotes
 
 
+def unsupported_versions(cause: Exception) -> LayerclockError:
+    return LayerclockError(
+        f"layerclock cannot hook into this TensorFlow and Keras ({cause!r}). "
+        'Install the releases that it supports: pip install ".[tensorflow]" in its source folder.'
+    )
+
+
 def suggest(wanted: str, paths: Sequence[str]) -> str:
     """A sentence that lists the layer paths nearest to `wanted`."""
     if not paths:

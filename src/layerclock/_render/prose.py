@@ -20,6 +20,10 @@ _PARTS = {
     "metrics": "the metrics",
     "other": "other (dispatch and any code outside the model)",
 }
+STEPS_ARE_CALLS = (
+    "A step here is one call of the model with any backward pass. To time the rest of your loop "
+    "too, put its body in `with layerclock.step():`."
+)
 _STALL = 1.25  # of the mean over the median
 
 

@@ -64,6 +64,8 @@ class Table:
             width=options.max_width,
         )
         yield plain(f"Times are medians in {unit_name} a step. {self._legend()}".strip(), "dim")
+        if profile._steps_are_calls:
+            yield plain(prose.STEPS_ARE_CALLS, "dim")
         for number, note in enumerate(notes, 1):
             yield plain(f"[{number}] {note}", "dim")
         if between_steps := prose.callbacks(profile):

@@ -20,6 +20,7 @@ class Series:
     execution: Execution
     timed: Tally = field(default_factory=Tally)
     warm_up: Tally = field(default_factory=Tally)
+    of_calls: bool = False
 
     @property
     def shown(self) -> Tally:
@@ -74,4 +75,5 @@ class History:
         warm_up = step.warm_up or (route.execution == "eager" and key not in self._started)
         self._started.add(key)
         series = self.series[key]
+        series.of_calls = step.is_call
         return series.warm_up if warm_up else series.timed

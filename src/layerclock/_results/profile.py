@@ -116,6 +116,7 @@ class Profile:
     _epoch_callbacks: Timing | None
     _warmup_seconds: float
     _only_warmup: bool
+    _steps_are_calls: bool
     _worker: int | None = None
     _replicas: tuple[Profile, ...] = ()
 

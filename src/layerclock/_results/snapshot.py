@@ -75,6 +75,7 @@ def take_snapshot(
             _epoch_callbacks=callbacks.get((mode, "epoch")),
             _warmup_seconds=series.warm_up.statistics.total(Figure("step")),
             _only_warmup=not series.timed.steps,
+            _steps_are_calls=series.of_calls,
         )
 
     replicas = [

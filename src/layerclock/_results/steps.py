@@ -29,6 +29,7 @@ class Step:
     pieces: list[Records] = field(default_factory=list)
     size: int = 0
     warm_up: bool = False
+    is_call: bool = False  # just a call of the model and its backward pass
     resumed: int = 0
 
     def extend(self, pieces: Sequence[Records], warm_up: bool) -> None:
@@ -170,7 +171,7 @@ class StepCutter:
         if earlier and earlier[-1].resumed:
             self._finished += map(self._stop_waiting, list(earlier))
         self._calls.setdefault(key, []).append(step)
-        self._waiting[step] = key
+        self._waiting[step], step.is_call = key, True
         return step
 
     def _resume_call(self, key: tuple[int, int]) -> Step | None:

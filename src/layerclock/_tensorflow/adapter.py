@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from layerclock._errors import LayerclockError, UnknownNameError, log
+from layerclock._errors import LayerclockError, UnknownNameError, log, unsupported_versions
 from layerclock._results.profile import Profile
 from layerclock._results.selection import Selection
 from layerclock._results.sites import Mode
@@ -87,8 +87,10 @@ def instrument(model: Any, selection: Selection) -> None:
             session.replaced_step_functions = keras_hooks.replace_step_functions(model)
             if isinstance(model, tf.Module):
                 module_hooks.hook_modules_of(session)
-        except BaseException:
+        except BaseException as error:
             _forget(id(model))
+            if isinstance(error, AttributeError | KeyError):
+                raise unsupported_versions(error) from error
             raise
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import keras
 
-from layerclock._errors import log
+from layerclock._errors import LayerclockError, log
 from layerclock._results.profile import Profile
 from layerclock._results.selection import Selection, window_or_none
 from layerclock._results.sites import Mode
@@ -112,9 +113,17 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         if self._steps_done >= stop:
             self._watch.stop()
         elif self._steps_done + self.model.steps_per_execution > start and not self._watch.running:
+            self._join(mode)
+
+    def _join(self, mode: Mode) -> None:
+        try:
             self._watch.start(self.model)
-            if mode == "train":
-                lifecycle_hooks.join_batch(sessions[id(self.model)])
+        except LayerclockError as error:  # a pattern can be checked only once the model is built
+            log.warning("layerclock: nothing is timed. %s", error)
+            self._steps_done = sys.maxsize  # past the window
+            return
+        if mode == "train":
+            lifecycle_hooks.join_batch(sessions[id(self.model)])
 
     def _end_batch(self, mode: Mode, batch: int) -> None:
         if mode == self._mode and self._window is not None:

@@ -55,8 +55,13 @@ def restore_step_functions(model: Any) -> None:
 
 
 def _cached_step_functions(model: Any) -> dict[Mode, Function]:
-    modes = MODES if isinstance(model, keras.Model) else ()
-    return {mode: cached for mode in modes if (cached := getattr(model, f"{mode}_function", None))}
+    """Those of Keras's making. One that the user has put there cannot be made again."""
+    cached = {mode: getattr(model, f"{mode}_function", None) for mode in MODES}
+    return {
+        mode: function
+        for mode, function in cached.items()
+        if function and str(getattr(function, "__module__", "")).startswith("keras.")
+    }
 
 
 def _remake(model: Any, mode: Mode) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -93,13 +94,14 @@ def _why_unseen(branch: Branch) -> str | None:
     for above in () if branch.called else branch.ancestors():
         methods = (getattr(above.layer(), name, None) for name in ("call", "__call__"))
         if any(isinstance(method, private_tf.TfFunction) for method in methods):
-            return "not timed: called in a tf.function that was traced before instrument()"
+            return "did not run, or ran in a tf.function that was traced before instrument()"
     return None
 
 
 class LayerTree:
     def __init__(self, model: Any, selection: Selection) -> None:
         self._selection = selection
+        self._growing = threading.RLock()  # `report` may run beside training
         self._branches: list[Branch] = []
         self._by_id: dict[int, Branch] = {}
         self._regions: dict[tuple[Branch, str], tuple[Branch, _Region]] = {}
@@ -114,30 +116,33 @@ class LayerTree:
                 self.grow(owner, everywhere=False)
             branch = self._known(layer)
         if branch is not None and not branch.called:
-            branch.called = True
-            self._move_under_caller(branch, caller)
+            with self._growing:
+                branch.called = True
+                self._move_under_caller(branch, caller)
         return branch
 
     def region(self, name: str, parent: Branch) -> Branch:
-        if (parent, name) not in self._regions:
-            region = _Region(name)
-            self._regions[parent, name] = (self._add(region), region)
-            self._attach(self._regions[parent, name][0], parent)
+        with self._growing:
+            if (parent, name) not in self._regions:
+                region = _Region(name)
+                self._regions[parent, name] = (self._add(region), region)
+                self._attach(self._regions[parent, name][0], parent)
         return self._regions[parent, name][0]
 
     def grow(self, start: Branch, everywhere: bool = True) -> None:
         """Add the layers below `start` that are new. Breadth first: paths are the shortest."""
-        queue = deque([start])
-        while queue:
-            owner = queue.popleft()
-            if owner.is_leaf or (holder := owner.layer()) is None:
-                continue
-            known = list(owner.children.values()) if everywhere else []
-            for layer in _parts_of(holder):
-                if not (self._known(layer) or isinstance(layer, keras.layers.InputLayer)):
-                    queue.append(self._add(layer))
-                    self._attach(queue[-1], owner)
-            queue += known
+        with self._growing:
+            queue = deque([start])
+            while queue:
+                owner = queue.popleft()
+                if owner.is_leaf or (holder := owner.layer()) is None:
+                    continue
+                known = list(owner.children.values()) if everywhere else []
+                for layer in _parts_of(holder):
+                    if not (self._known(layer) or isinstance(layer, keras.layers.InputLayer)):
+                        queue.append(self._add(layer))
+                        self._attach(queue[-1], owner)
+                queue += known
 
     def members(self) -> list[Any]:
         """The model and all that it holds."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeAlias
@@ -17,7 +18,7 @@ def wrap(original: Function, hook: Function) -> Function:
     as for the framework's own function.
     """
 
-    @functools.wraps(original)
+    @functools.wraps(original, updated=["__dict__"] if inspect.isfunction(original) else [])
     def hooked(*args: Any, **kwargs: Any) -> Any:
         return hook(original, *args, **kwargs)
 

@@ -126,8 +126,12 @@ def replica_of_this_thread() -> int:
 
 
 def trace_count() -> int:
-    """A number that grows, and with which the name of a traced function ends."""
+    """A number that grows with every tensor made."""
     return int(ops.uid())
+
+
+def traced_before(graph: Any, count: int) -> bool:
+    return any(tensor._id < count for tensor in graph.inputs)
 
 
 def op_count(graph: Any) -> int:

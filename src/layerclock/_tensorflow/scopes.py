@@ -110,7 +110,8 @@ def _frame_for(layer: Any, args: Any, kwargs: Any) -> Frame | None:
             track.journal.signal(Signal.WARM_UP)
     frame = Frame(Kind.LAYER, weakref.ref(layer))
     if session is not None:
-        frame.input_shape, cursor.last_model = first_shape((args, kwargs)), frame.subject
+        frame.input_shape = first_shape((args, kwargs))
+        cursor.last_model = eager_cursor().last_model = frame.subject
         while cursor.early_regions:
             cursor.early_regions.pop().subject = frame.subject
     return frame

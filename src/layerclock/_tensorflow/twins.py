@@ -6,7 +6,6 @@ Python, and so all that is differentiated, saved or converted, stays free of mar
 
 from __future__ import annotations
 
-import re
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
@@ -117,7 +116,7 @@ def _twin_for(function: Any, tensors: Sequence[Any], cursor: EagerCursor) -> _Tw
             track.journal.signal(Signal.WARM_UP)  # it has most likely just been traced
     if family.checked is not (newest := next(reversed(sessions.values()), None)):
         family.checked = newest
-        _complain_if_stale(function, tensors, family)
+        _complain_if_stale(graph, tensors, family)
     if not family.has_labels:
         return None
 
@@ -160,18 +159,17 @@ def _weave_twin(
     return twin
 
 
-def _complain_if_stale(function: Any, tensors: Sequence[Any], family: _Family) -> None:
+def _complain_if_stale(graph: Any, tensors: Sequence[Any], family: _Family) -> None:
     """A trace from before `instrument` has no labels. Its use of the weights gives it away."""
-    match = re.fullmatch(r"__(?:inference|forward)_(.*)_(\d+)", function.name.decode())
     handles = {id(tensor) for tensor in tensors if tensor.dtype == tf.resource}
-    for session in list(sessions.values()) if match and handles else ():
-        assert match is not None
-        labelled = not family.layers.isdisjoint(map(id, session.tree.members()))
-        if int(match[2]) > session.trace_count or labelled:
-            continue
-        if not handles.isdisjoint(map(id, private_tf.handles_of(session.tree.weights()))):
+    for session in list(sessions.values()) if handles else ():
+        if (
+            private_tf.traced_before(graph, session.trace_count)
+            and family.layers.isdisjoint(map(id, session.tree.members()))
+            and not handles.isdisjoint(map(id, private_tf.handles_of(session.tree.weights())))
+        ):
             session.complain(
-                f"The tf.function {match[1]!r} was traced before instrument(), so the layers in "
+                f"The tf.function {graph.name!r} was traced before instrument(), so the layers in "
                 "it are not timed. Create it again after instrument()."
             )
 

@@ -1,0 +1,22 @@
+"""The examples run, and print a table of their model."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.mark.parametrize(
+    ("example", "rows"),
+    [
+        ("slow_pooling.py", ["slow_pool ", "stock_pool "]),
+        ("own_loop.py", ["augment ", "optimizer "]),
+    ],
+)
+def test_example(example, rows, capsys):
+    runpy.run_path(str(EXAMPLES / example), run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
+    for start in [*rows, "Slowest: "]:
+        assert any(line.startswith(start) for line in lines), start
