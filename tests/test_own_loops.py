@@ -65,6 +65,11 @@ def recomputed_block(model):
     return plain(model)
 
 
+def recomputed_model(model):
+    forward = tf.recompute_grad(lambda x: model(x))
+    return lambda x: mse(forward(x))
+
+
 def inside_cond(model):
     return lambda x: mse(tf.cond(tf.reduce_max(x) > 0, lambda: model(x), lambda: x[:, :1]))
 
@@ -84,6 +89,7 @@ def inside_while_loop(model):
         (twice_behind_inner_function, 2),
         (gradient_penalty, 1),
         (recomputed_block, 1),
+        (recomputed_model, 1),
         (inside_cond, 1),
         (inside_while_loop, 2),
     ],
@@ -332,6 +338,33 @@ def test_a_function_traced_before_instrument_is_named(scope, complaints):
         layerclock.report(model)
     model(X)
     assert message in layerclock.report(model).notes[-1]
+
+
+def test_a_loaded_function_inside_a_timed_layer_draws_no_complaint(tmp_path):
+    nested_model().export(str(tmp_path), verbose=False)
+    model = keras.Sequential([keras.Input((4,)), layers.TFSMLayer(str(tmp_path), name="loaded")])
+    layerclock.instrument(model)(X)
+    assert layerclock.report(model)["loaded"].calls == 1
+
+
+def test_vectorised_layers_say_why_they_have_no_time(complaints):
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.each = layers.Dense(1, dtype="mixed_float16", name="each")
+            self.each.build((1, 4))
+
+        def call(self, x):
+            return tf.vectorized_map(lambda row: self.each(row[None])[0], x)
+
+    model = layerclock.instrument(Net())
+    model.compile("sgd", "mse", jit_compile=False)
+    fit(model)
+    row = layerclock.report(model)["each"]
+    assert (row.forward, row.backward) == (None, None)
+    assert "tf.vectorized_map" in row.note
+    tf.vectorized_map(model, tf.constant(X[None]))
+    assert "tf.vectorized_map are not timed" in complaints.pop()
 
 
 def test_a_py_function_that_calls_the_model_does_not_disturb_the_step():

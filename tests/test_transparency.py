@@ -209,7 +209,7 @@ CASES += [(case, execution) for case in NOT_IN_XLA for execution in ("eager", "g
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("case", "execution"), CASES)
-def test_trains_like_its_twin(case, execution, complaints):
+def test_trains_like_its_twin(case, execution):
     def run(prepare):
         model, x, y, options = case()
         model.compile(**{"optimizer": "sgd", "loss": "mse", **options, **COMPILE[execution]})
@@ -225,7 +225,7 @@ def test_trains_like_its_twin(case, execution, complaints):
 
 
 @pytest.mark.parametrize("function", [lambda f: f, tf.function], ids=["eager", "graph"])
-def test_jacobians_and_forward_mode(function):
+def test_jacobians_and_forward_mode(function, complaints):
     def run(prepare):
         model = prepare(Net(lambda body, head, x: head(body(x))))
 
@@ -242,6 +242,7 @@ def test_jacobians_and_forward_mode(function):
         return derivatives(tf.constant(X))
 
     same_as_twin(run)
+    assert "vectorized_map" in complaints.pop()
 
 
 def test_autograph_still_converts_what_it_did():

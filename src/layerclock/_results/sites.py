@@ -53,7 +53,7 @@ class Signal(IntEnum):
     # In the user's own loop, a call of the model is a step. Its backward pass comes later.
     CALL_BEGIN = -6  # the tag names the call
     CALL_RESUME = -7  # the tag names the call
-    REGION = -8  # a region between calls, which joins the nearest; the tag is 1 if it is backward
+    REGION = -8  # a region or a recomputation, which joins the nearest call; tag 1 if backward
     PAUSE = -9
 
 

@@ -31,6 +31,7 @@ class Step:
     warm_up: bool = False
     is_call: bool = False  # just a call of the model and its backward pass
     resumed: int = 0
+    past_forward: bool = False
 
     def extend(self, pieces: Sequence[Records], warm_up: bool) -> None:
         self.pieces += pieces
@@ -158,7 +159,8 @@ class StepCutter:
     def _host_of_region(self, lane: _Lane, backward: bool) -> Step | None:
         """The call before a region, unless its backward pass is over: then the call after."""
         call = lane.last_call
-        if call in self._waiting and (backward or not call.resumed):
+        if call in self._waiting and (backward or not call.past_forward):
+            call.past_forward |= backward
             self._waiting_size -= call.size
             return call
         if lane.next_call is None or lane.next_call.size > MAX_WAITING_RECORDS:
@@ -168,7 +170,7 @@ class StepCutter:
     def _begin_call(self, key: tuple[int, int], step: Step) -> Step:
         """A traced call has one tag for all its runs. A backward pass ends those before it."""
         earlier = self._calls.get(key, [])
-        if earlier and earlier[-1].resumed:
+        if earlier and earlier[-1].past_forward:
             self._finished += map(self._stop_waiting, list(earlier))
         self._calls.setdefault(key, []).append(step)
         self._waiting[step], step.is_call = key, True
@@ -181,6 +183,7 @@ class StepCutter:
             return None
         step = min(reversed(self._calls[key]), key=lambda step: step.resumed)
         step.resumed += 1
+        step.past_forward = True
         self._waiting_size -= step.size
         return step
 

@@ -21,6 +21,7 @@ class Kind(Enum):
     REPLICA = auto()
     PHASE = auto()
     REGION = auto()
+    VECTORISED = auto()  # TensorFlow replaces the ops traced here with others, which have no labels
     LAYER = auto()  # a call of a layer, be it a whole model
 
 
@@ -39,6 +40,7 @@ class Frame:
     input_shape: Shape | None = None
     output_shape: Shape | tuple[Shape | None, ...] | None = None
     backward: bool = False
+    recomputed: bool = False  # called by a gradient function, as `recompute_grad` does
     serial: int = field(default_factory=_serials.__next__)  # shared with the mirror
     _mirror: Frame | None = None
 

@@ -121,6 +121,10 @@ class LayerTree:
                 self._move_under_caller(branch, caller)
         return branch
 
+    def explain(self, layer: Any, caveat: str) -> None:
+        if branch := self._known(layer):
+            branch.caveat = caveat
+
     def region(self, name: str, parent: Branch) -> Branch:
         with self._growing:
             if (parent, name) not in self._regions:

@@ -1,4 +1,7 @@
-"""Follow a step into its phases: input, loss, all-reduce, optimizer and metrics."""
+"""Follow a step into its phases: input, loss, all-reduce, optimizer and metrics.
+
+Also into vectorised code, which can be timed only as a whole.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +20,17 @@ from layerclock._tensorflow.scopes import Inside
 
 
 def install(undo: ExitStack) -> None:
+    private_tf.hook_vectorising(undo, _vectorise)
     methods = private_keras.phase_methods()
     methods |= {"data": private_tf.data_methods(), "reduce": private_tf.reduce_methods()}
     for phase, definitions in methods.items():
         for owner, name in definitions:
             patch(undo, owner, name, functools.partial(_in_phase, phase))
+
+
+def _vectorise(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with Inside(Frame(Kind.VECTORISED)):
+        return original(*args, **kwargs)
 
 
 def _in_phase(phase: Phase, original: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -22,6 +22,7 @@ from tensorflow.python.eager.polymorphic_function.atomic_function import (
 from tensorflow.python.framework import op_def_registry, ops
 from tensorflow.python.framework.errors import OpError
 from tensorflow.python.ops import gen_math_ops, gradients_util, handle_data_util
+from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 
 from layerclock._tensorflow.patching import Function, patch, wrap
 
@@ -66,6 +67,11 @@ def hook_gradient_sums(undo: ExitStack, hook: Function) -> None:
     """`hook(original, terms, ...)` adds tensors, among them the gradients of one tensor."""
     patch(undo, gen_math_ops, "add_n", hook)
     patch(undo, backprop_util, "AggregateIndexedSlicesGradients", hook)
+
+
+def hook_vectorising(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, ...)` traces a loop body and rewrites it, as `vectorized_map` does."""
+    patch(undo, parallel_for, "_pfor_impl", hook)
 
 
 def op_callbacks() -> list[Function]:

@@ -108,7 +108,13 @@ def _frame_for(layer: Any, args: Any, kwargs: Any) -> Frame | None:
     if isinstance(cursor, EagerCursor) and not getattr(layer, "built", True):
         for track in (*cursor.standings, *(session.tracks if session else ())):
             track.journal.signal(Signal.WARM_UP)
-    frame = Frame(Kind.LAYER, weakref.ref(layer))
+    if any(frame.kind is Kind.VECTORISED for frame in cursor.visit.place):
+        for each in list(sessions.values()):
+            each.tree.explain(layer, "inside tf.vectorized_map, its time goes to its caller")
+        if session is not None:
+            session.complain("Calls of the model inside tf.vectorized_map are not timed.")
+        return None
+    frame = Frame(Kind.LAYER, weakref.ref(layer), recomputed=bool(cursor.within))
     if session is not None:
         frame.input_shape = first_shape((args, kwargs))
         cursor.last_model = eager_cursor().last_model = frame.subject

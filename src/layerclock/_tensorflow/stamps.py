@@ -57,8 +57,8 @@ def _signals(
 
 
 def _joining(owner: Frame, is_new: bool) -> tuple[int, int]:
+    if owner.kind is Kind.REGION or owner.recomputed:
+        return Signal.REGION, int(owner.backward or owner.recomputed)
     if owner.kind is Kind.LAYER:
         return Signal.CALL_BEGIN if is_new else Signal.CALL_RESUME, owner.serial % 2**31
-    if owner.kind is Kind.REGION:
-        return Signal.REGION, int(owner.backward)
     return Signal.RUN_BEGIN, run_tag(owner.mode, owner.in_fit)

@@ -47,6 +47,8 @@ def standing_in(tree: LayerTree, replica: int, place: Place) -> Standing | None:
         elif frame.kind is Kind.REGION:
             _enter_region(standing, frame, tree)
             standing.owner = standing.owner or (frame if subject is model else None)
+        elif frame.kind is Kind.VECTORISED:
+            standing.sealed = True
         elif frame.kind is Kind.REPLICA:
             standing.sealed = frame.replica != replica
         elif not frame.backward and (subject is model or frame.kind is Kind.GROUP):
@@ -82,9 +84,9 @@ def _enter_layer(standing: Standing, frame: Frame, tree: LayerTree) -> None:
     branch = tree.find(frame.subject and frame.subject(), caller)
     if branch is None:
         return
-    if standing.caller is None:  # so a layer that is recomputed in a backward pass counts there
-        standing.backward = frame.backward
-        standing.phase = "backward" if frame.backward else "forward"
+    if standing.caller is None:
+        standing.backward = frame.backward or frame.recomputed
+        standing.phase = "backward" if standing.backward else "forward"
     if not standing.in_step:
         standing.owner = frame
     if standing.branch is not None and standing.branch is not standing.caller:

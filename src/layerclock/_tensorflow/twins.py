@@ -116,7 +116,8 @@ def _twin_for(function: Any, tensors: Sequence[Any], cursor: EagerCursor) -> _Tw
             track.journal.signal(Signal.WARM_UP)  # it has most likely just been traced
     if family.checked is not (newest := next(reversed(sessions.values()), None)):
         family.checked = newest
-        _complain_if_stale(graph, tensors, family)
+        if not any(at.layers for at in cursor.standings.values()):  # else a row has its time
+            _complain_if_stale(graph, tensors, family)
     if not family.has_labels:
         return None
 
