@@ -14,7 +14,9 @@ from costs import BATCH, COMPILE, Costly, spend, spend_both_ways
 
 import layerclock
 
-PRODUCTS, SLEEP, STEPS = 12, 0.2, 30
+PRODUCTS, SLEEP = 12, 0.2
+STEPS, ROUNDS, STEPS_A_ROUND = 30, 9, 3
+SPEC = tf.TensorSpec(BATCH.shape)
 PLACES = ("data", "loss", "optimizer", "metrics", "callbacks")
 
 
@@ -34,8 +36,8 @@ class Stopwatch(keras.callbacks.Callback):
         self.seconds.append(time.perf_counter() - self.start)
 
 
-def train(execution, place):
-    """Fit with a cost in `place`. Return the median wait for a batch, and the profile."""
+def trainer(execution, place):
+    """A function that fits with a cost in `place`, and gives the mean seconds of each part."""
     products = dict.fromkeys(PLACES, 0) | {place: PRODUCTS}
 
     def batches():
@@ -56,26 +58,36 @@ def train(execution, place):
 
     model = keras.Sequential([Costly("first", (1, 0)), Costly("second", (1, 1))])
     model.compile(Optimizer(), loss, metrics=[metric], **COMPILE[execution])
-    watch = Stopwatch(SLEEP * (place == "callbacks"))
     layerclock.instrument(model)
-    model.fit(batches(), steps_per_epoch=STEPS, shuffle=False, verbose=0, callbacks=[watch])
-    return statistics.median(watch.seconds), layerclock.report(model)
 
+    def fit():
+        watch = Stopwatch(SLEEP * (place == "callbacks"))
+        layerclock.reset(model)
+        data = tf.data.Dataset.from_generator(batches, output_signature=(SPEC, SPEC))
+        model.fit(data, steps_per_epoch=STEPS_A_ROUND, shuffle=False, verbose=0, callbacks=[watch])
+        profile = layerclock.report(model)
+        return {phase: timing.mean for phase, timing in profile.phases.items() if timing} | {
+            "callbacks": profile.callbacks.mean,
+            "layers": sum(row.forward.mean + row.backward.mean for row in profile.layers),
+            "stopwatch": statistics.mean(watch.seconds),
+        }
 
-def seconds_in(profile, place):
-    if place == "layers":
-        return sum(row.forward.median + row.backward.median for row in profile.layers)
-    return (profile.callbacks if place == "callbacks" else profile.phases[place]).median
+    fit()
+    return fit
 
 
 def planted_costs(execution):
-    base_wait, base = train(execution, None)
-    misses = 0
+    """The plain and the costly model take turns, so that the machine's drift cancels."""
+    plain, misses = trainer(execution, None), 0
     for place in PLACES:
-        wait, profile = train(execution, place)
+        costly = trainer(execution, place)
+        rounds = [(plain(), costly()) for _ in range(ROUNDS)]
         there, in_layers = (
-            (seconds_in(profile, each) - seconds_in(base, each)) / (wait - base_wait)
-            for each in (place, "layers")
+            statistics.median(
+                (after[part] - before[part]) / (after["stopwatch"] - before["stopwatch"])
+                for before, after in rounds
+            )
+            for part in (place, "layers")
         )
         print(f"{execution}: rise in {place}: {there:.0%} shows there, {in_layers:.0%} in layers")
         misses += abs(there - 1) > 0.10 or abs(in_layers) > 0.10
