@@ -23,6 +23,8 @@ from support import (
 )
 
 import layerclock
+from layerclock import _core
+from layerclock._results import journal
 
 
 def mse(prediction):
@@ -116,6 +118,47 @@ def test_a_step_is_one_call_with_its_backward_pass(make_loss, calls, execution):
     assert {(row.calls, row.backward.count) for row in profile.layers} == {(1, profile.step.count)}
     with pytest.raises(layerclock.LayerclockError, match="No predict step"):
         layerclock.report(model, "predict")
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("source", [lambda data: data, iter], ids=["dataset", "iterator"])
+def test_a_whole_epoch_in_one_function(source, grouped):
+    def run(prepare):
+        model = prepare(nested_model())
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = mse(model(x))
+            descend(model.trainable_weights, tape.gradient(loss, model.trainable_weights))
+            return loss
+
+        scope = layerclock.step if grouped else contextlib.nullcontext
+
+        @tf.function
+        def epoch(data):
+            total = 0.0
+            for x in data:
+                with scope():
+                    total += step(x)
+            return total
+
+        data = tf.data.Dataset.from_tensors(X).repeat(5).prefetch(2)
+        return [epoch(source(data)) for _ in range(2)], model.get_weights()
+
+    profile = layerclock.report(same_as_twin(run)[0])
+    assert (profile.mode, profile.step.count, profile.warmup) == ("train", 9, 1)
+    assert_timed(profile, *NESTED_PATHS)
+
+
+def test_a_region_around_a_long_loop_loses_no_records(monkeypatch):
+    monkeypatch.setattr(journal, "_READ_EVERY", 1)
+    model = layerclock.instrument(nested_model())
+    with layerclock.region("epoch"):
+        for _ in range(3):
+            model(X)
+            _core.write([0, 0, 0] * (_core.CAPACITY // 2), 0)
+    profile = layerclock.report(model)
+    assert (steps(profile), profile.dropped) == (3, 0)
 
 
 def test_tf_gradients(compiled):

@@ -64,7 +64,11 @@ class EagerCursor(Cursor):
         entered = visit.place[-1] if visit.enters else None
         if stamps := stamps_for_move(old, self.standings, entered, failed):
             _core.write(stamps, self.lane)
-        if not visit.place:
+        self.collect_if_between_steps()
+
+    @guarded
+    def collect_if_between_steps(self) -> None:
+        if not any(standing.in_step for standing in self.standings.values()):
             journal.collect_if_due()
 
     def produced(self, visit: Visit, results: list[Any]) -> None:

@@ -17,7 +17,6 @@ import tensorflow as tf
 
 from layerclock import _core
 from layerclock._errors import log
-from layerclock._results import journal
 from layerclock._results.sites import EXECUTIONS, Signal
 from layerclock._tensorflow import private_tf
 from layerclock._tensorflow.cursor import EagerCursor, eager_cursor, lane_lent_to_twin
@@ -90,17 +89,13 @@ def _call_function(original: Function, function: Any, *tensors: Any) -> Any:
         refusal = error
     else:
         twin.has_run = True
-        if not cursor.visit.place:
-            _collect_if_due()
+        cursor.collect_if_between_steps()
         return outputs
 
     # Nothing has run yet. If the original fails too, the fault is the user's, and so is the error.
     outputs = original(function, *tensors)
     _give_up(twin, refusal)
     return outputs
-
-
-_collect_if_due = guarded(journal.collect_if_due)
 
 
 @guarded

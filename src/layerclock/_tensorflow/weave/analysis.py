@@ -127,7 +127,7 @@ class Analysis:
     def _is_static(self, node: Node) -> bool:
         if node.op in _READS_ONLY_SHAPES:
             return True
-        if node.op in CALLERS or private_tf.op_signature(node.op).is_stateful:
+        if callees(node.proto) or private_tf.op_signature(node.op).is_stateful:
             return False
         return all(origin(value).node in self.static for value in node.inputs)
 

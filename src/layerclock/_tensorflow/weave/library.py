@@ -37,10 +37,15 @@ CALLERS = {
 }
 
 
+def is_dataset_loop(node: Any) -> bool:
+    """AutoGraph turns `for batch in dataset` into a scan, and at once runs that to its end."""
+    return bool(node.op == "ScanDataset") and not flag(node, "use_default_device", default=True)
+
+
 def callees(node: Any) -> dict[str, Any]:
     """The references by which a call, branch or loop names its functions. They can be edited."""
     references = {}
-    if node.op in CALLERS:
+    if node.op in CALLERS or is_dataset_loop(node):
         for name in sorted(node.attr):
             value = node.attr[name]
             if value.WhichOneof("value") == "func":
@@ -50,8 +55,8 @@ def callees(node: Any) -> dict[str, Any]:
     return references
 
 
-def flag(proto: Any, name: str) -> bool:
-    return name in proto.attr and bool(proto.attr[name].b)
+def flag(proto: Any, name: str, default: bool = False) -> bool:
+    return bool(proto.attr[name].b) if name in proto.attr else default
 
 
 class Library:

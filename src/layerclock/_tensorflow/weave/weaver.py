@@ -16,7 +16,7 @@ from layerclock._tensorflow.weave.control_edges import ControlEdges
 from layerclock._tensorflow.weave.data_edges import DataEdges
 from layerclock._tensorflow.weave.dataflow import Dataflow, Node, Value
 from layerclock._tensorflow.weave.lanes import replica_frame
-from layerclock._tensorflow.weave.library import CALLERS, Library, callees, flag
+from layerclock._tensorflow.weave.library import CALLERS, Library, callees, flag, is_dataset_loop
 from layerclock._tensorflow.weave.names import name_of_copy
 from layerclock._tensorflow.weave.schedule import schedule
 
@@ -31,9 +31,7 @@ def weave(library: Library, name: str, context: Place) -> list[Any]:
     """
     weaver = _Weaver(library)
     if weaver.has_moves(name, context):
-        definition, token = weaver.weave(name, context, xla=False, used=None)
-        definition.signature.control_output.append(_TOKEN)
-        definition.control_ret[_TOKEN] = token.ref.partition(":")[0]
+        weaver.weave_keeping_results(name, context)
     return weaver.definitions
 
 
@@ -50,7 +48,14 @@ class _Weaver:
             for place in self._library.places(name)
         )
 
-    def weave(
+    def weave_keeping_results(self, name: str, context: Place) -> str:
+        """Return the name of a marked copy that returns no token, but waits for its last marker."""
+        definition, token = self._weave(name, context, xla=False, used=None)
+        definition.signature.control_output.append(_TOKEN)
+        definition.control_ret[_TOKEN] = token.ref.partition(":")[0]
+        return str(definition.signature.name)
+
+    def _weave(
         self, name: str, context: Place, xla: bool, used: Collection[int] | None
     ) -> tuple[Any, Value]:
         """Return the marked copy of a function, and the token that leaves its last marker."""
@@ -67,7 +72,10 @@ class _Weaver:
             for segment in segments:
                 token = edges.open(segment, token)
                 for node in marked_inside.intersection(segment.nodes):
-                    token = self._thread_token(node, token, flow.xla, analysis)
+                    if is_dataset_loop(node.proto):
+                        self._lend_token(node, token)
+                    else:
+                        token = self._thread_token(node, token, flow.xla, analysis)
             last_tokens.append(token)
         if len(last_tokens) > 1:
             token = edges.join(last_tokens)
@@ -77,6 +85,13 @@ class _Weaver:
         references = callees(node.proto)
         references.pop("cond", None)  # a loop's condition has no result to carry the token
         return any(self.has_moves(each.name, node.place) for each in references.values())
+
+    def _lend_token(self, node: Node, token: Value) -> None:
+        """The turns of a dataset loop follow each other anyway, so the body only captures it."""
+        body = callees(node.proto)["f"]
+        body.name = self.weave_keeping_results(body.name, node.place)
+        node.proto.attr["Targuments"].list.type.append(_TOKEN_TYPE)
+        node.inputs.append(token)
 
     def _thread_token(self, node: Node, token: Value, xla: bool, analysis: Analysis) -> Value:
         """Make a call, branch or loop run marked copies, and pass the token through them."""
@@ -90,7 +105,7 @@ class _Weaver:
                 definition.CopyFrom(self._library.definition(reference.name))
                 self._taking_token(definition)
             else:
-                definition, last = self.weave(reference.name, node.place, xla, used)
+                definition, last = self._weave(reference.name, node.place, xla, used)
                 definition.signature.output_arg.add(name=f"{_TOKEN}_out", type=_TOKEN_TYPE)
                 definition.ret[f"{_TOKEN}_out"] = last.ref
             reference.name = definition.signature.name
