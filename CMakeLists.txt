@@ -9,11 +9,25 @@ add_compile_options(-Wall -Wextra)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-# The recorder and its Python module. They need no framework.
-pybind11_add_module(_core src/cpp/core_module.cc src/cpp/recorder.cc)
+# The recorder and its Python module. They need no framework, and no part of CUDA to build.
+pybind11_add_module(_core src/cpp/core_module.cc src/cpp/recorder.cc src/cpp/device_clock.cc
+                    src/cpp/event_pool.cc src/cpp/cuda_driver.cc)
+target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _core DESTINATION layerclock)
 
-# The marker op and its XLA handler, for the TensorFlow in the build environment.
+# The XLA handlers alone, which is how benchmarks/gpu.py checks them where there is no TensorFlow.
+option(LAYERCLOCK_TENSORFLOW "Build the TensorFlow op" ON)
+set(LAYERCLOCK_XLA_HEADERS "" CACHE PATH "Build the handlers alone, against the xla/ffi in here")
+if(LAYERCLOCK_XLA_HEADERS)
+  add_library(xla_handler MODULE src/cpp/xla_handler.cc)
+  target_include_directories(xla_handler SYSTEM PRIVATE "${LAYERCLOCK_XLA_HEADERS}")
+  install(TARGETS xla_handler DESTINATION layerclock)
+endif()
+if(NOT LAYERCLOCK_TENSORFLOW)
+  return()
+endif()
+
+# The marker op and its XLA handlers, for the TensorFlow in the build environment.
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
           "import tensorflow as tf; s = tf.sysconfig; print(tf.__version__, s.CXX11_ABI_FLAG, s.get_lib(), s.get_include(), *(f for f in s.get_compile_flags() if f.startswith('-D')), sep=';', end='')"

@@ -13,8 +13,9 @@ RECORD = _core.read(_core.position())[0].dtype
 class Script:
     """Writes the records of one model. Times are in milliseconds."""
 
-    def __init__(self, paths=("a", "b"), types=None):
+    def __init__(self, paths=("a", "b"), types=None, gpus=None):
         self.journal, self.records, self.now = Journal(), [], 0
+        self.gpus = gpus or {}
         self.numbers = {path: number for number, path in enumerate(paths)}
         self.layers = [
             LayerFacts(
@@ -30,9 +31,12 @@ class Script:
         ]
 
     def signal(self, signal, tag=0, lane=1):
-        self.records.append(
-            (self.now, self.journal.channel, signal, tag, lane, EXECUTIONS.index("graph"))
-        )
+        stamp = (self.journal.channel, signal, tag, lane, EXECUTIONS.index("graph"))
+        self.records.append((self.now, *stamp, *self.device_time()))
+
+    def device_time(self):
+        """The time, offset, stream and fault of a record written now."""
+        return 0, 0, 0, 0
 
     def wait(self, milliseconds):
         self.now += round(milliseconds * 1e6)
@@ -64,7 +68,9 @@ class Script:
 
     def profile(self, mode=None):
         self.deliver()
-        return take_snapshot([self.journal], ["CPU"], mode, model="net", layers=self.layers)
+        return take_snapshot(
+            [self.journal], ["CPU"], mode, model="net", layers=self.layers, gpus=self.gpus
+        )
 
 
 def profile_of(costs, types=None, steps=5, mode="train"):

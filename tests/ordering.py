@@ -90,8 +90,8 @@ def last_call(step):
     return name.decode(), arguments
 
 
-def optimised_hlo(name, arguments):
-    device = "/job:localhost/replica:0/task:0/device:CPU:0"
+def optimised_hlo(name, arguments, device="CPU:0"):
+    device = f"/job:localhost/replica:0/task:0/device:{device}"
     return context.context().get_compiler_ir(device, None, name, [], arguments, "optimized_hlo")
 
 

@@ -71,8 +71,10 @@ def test_a_pattern_is_checked_once_the_model_is_built():
     assert "only='b' matches no layer path. The nearest are 'a'." in layerclock.report(model).notes
 
 
-def test_an_accelerator_is_refused_before_training(monkeypatch):
-    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a device"])
+@pytest.mark.parametrize("device", ["TPU", "GPU"])
+def test_an_accelerator_without_cuda_is_refused_before_training(monkeypatch, device):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [kind] * (kind == device))
+    monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: {"is_cuda_build": False})
     with pytest.raises(LayerclockError, match="set_visible_devices"):
         layerclock.instrument(nested_model())
 

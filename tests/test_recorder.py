@@ -9,7 +9,7 @@ from support import as_step
 
 from layerclock import _core
 from layerclock._results.sites import EXECUTIONS
-from layerclock._tensorflow import op_library
+from layerclock._tensorflow.op_library import mark
 
 CHANNEL = 2**30 + 1
 
@@ -19,7 +19,7 @@ def test_records_come_back_in_order():
     _core.write([CHANNEL, 5, 6, CHANNEL, -2, 2**31 - 1], _core.MAX_LANE)
     records, end, lost = _core.read(start)
     assert (end, lost) == (start + 2, 0)
-    assert [record[1:] for record in records.tolist()] == [
+    assert [record[1:6] for record in records.tolist()] == [
         (CHANNEL, 5, 6, _core.MAX_LANE, 0),
         (CHANNEL, -2, 2**31 - 1, _core.MAX_LANE, 0),
     ]
@@ -34,11 +34,6 @@ def test_a_full_buffer_keeps_the_newest_and_counts_the_rest():
     records, _, lost = _core.read(start)
     assert lost == 10
     np.testing.assert_array_equal(records["site"], np.arange(10, _core.CAPACITY + 10))
-
-
-def mark(**arguments):
-    op_library.load()
-    return tf.load_op_library(str(op_library._LIBRARY)).layerclock_mark(**arguments)
 
 
 def test_the_op_is_an_identity_that_records(execution):
@@ -56,7 +51,10 @@ def test_the_op_is_an_identity_that_records(execution):
     assert flat == [9, [2, 4], [1, 2], [False, True], [8, 16]]
     source = EXECUTIONS.index("xla" if execution == "xla" else "graph")
     compiled = [(CHANNEL, _core.WARM_UP_SITE, 0, 0, source)] if execution == "xla" else []
-    assert [r[1:] for r in _core.read(start)[0].tolist()] == [*compiled, (CHANNEL, 3, 4, 9, source)]
+    assert [r[1:6] for r in _core.read(start)[0].tolist()] == [
+        *compiled,
+        (CHANNEL, 3, 4, 9, source),
+    ]
 
 
 @pytest.mark.parametrize(("token", "stamps"), [([1, 2], []), (1, [1, 2])])

@@ -3,6 +3,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
+
+#include "device_clock.h"
 #include "recorder.h"
 
 namespace py = pybind11;
@@ -10,34 +13,86 @@ namespace py = pybind11;
 namespace layerclock {
 namespace {
 
-constexpr RecorderApi kApi{[](const int32_t* stamps, size_t count, int32_t lane, int32_t source) {
-  ProcessRecorder().Write(stamps, count, lane, source);
-}};
-
-void Write(const std::vector<int32_t>& stamps, int32_t lane) {
-  if (stamps.size() % kStampSize != 0) {
-    throw py::value_error("stamps must be whole (channel, site, tag) triples");
-  }
-  ProcessRecorder().Write(stamps.data(), stamps.size() / kStampSize, lane, kEager);
+void WriteOnHost(Stamps stamps) {
+  if (stamps.lane == kLentLane) stamps.lane = ProcessDeviceClock().LentLane();
+  ProcessRecorder().Write(stamps);
 }
 
-py::tuple Read(uint64_t start) {
-  const Reading reading = ProcessRecorder().Read(start);
+int32_t NumberOf(void* stream) {
+  return ProcessDeviceClock().NumberOf(static_cast<cuda::Stream>(stream));
+}
+
+void WriteOnStream(Stamps stamps, void* stream) {
+  ProcessDeviceClock().Write(stamps, NumberOf(stream));
+}
+
+constexpr RecorderApi kApi{WriteOnHost, WriteOnStream};
+
+int32_t Checked(int32_t stream) {
+  if (!ProcessDeviceClock().Knows(stream)) throw py::value_error("no stream has this number");
+  return stream;
+}
+
+void Write(const std::vector<int32_t>& triples, int32_t lane, int32_t stream) {
+  if (triples.size() % kStampSize != 0) {
+    throw py::value_error("stamps must be whole (channel, site, tag) triples");
+  }
+  const Stamps stamps{triples.data(), triples.size() / kStampSize, lane, kEager};
+  if (stream == 0) {
+    ProcessRecorder().Write(stamps);
+  } else {
+    Checked(stream);
+    const py::gil_scoped_release others_may_run;  // a full launch queue blocks the driver
+    ProcessDeviceClock().Write(stamps, stream);
+  }
+}
+
+py::tuple ToPython(const Reading& reading) {
   const py::array_t<Record> records(reading.records.size(), reading.records.data());
   return py::make_tuple(records, reading.next, reading.lost);
+}
+
+// The records from `start` up to the first whose event has not finished.
+py::tuple Harvest(uint64_t start) {
+  {
+    const py::gil_scoped_release others_may_run;
+    ProcessDeviceClock().Harvest();
+  }
+  Reading reading = ProcessDeviceClock().Read(start);
+  auto& records = reading.records;
+  const auto pending = std::find_if(records.begin(), records.end(), [](const Record& record) {
+    return record.device.fault == kPending;
+  });
+  reading.next -= records.end() - pending;
+  records.erase(pending, records.end());
+  return ToPython(reading);
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_core, module) {
-  PYBIND11_NUMPY_DTYPE(Record, time, channel, site, tag, lane, source);
+  PYBIND11_NUMPY_DTYPE_EX(Record, time, "time", channel, "channel", site, "site", tag, "tag", lane,
+                          "lane", source, "source", device.time, "device_time", device.offset,
+                          "offset", device.stream, "stream", device.fault, "fault");
   module.attr("CAPACITY") = Recorder::kCapacity;
+  module.attr("MAX_EVENTS") = EventPool::kCapacity;
+  module.attr("LENT_LANE") = kLentLane;
   module.attr("MAX_LANE") = kMaxLane;
+  module.attr("UNREACHABLE_STREAM") = DeviceClock::kUnreachableStream;
   module.attr("WARM_UP_SITE") = kWarmUpSite;
   module.attr("API_ADDRESS") = reinterpret_cast<uintptr_t>(&kApi);
-  module.def("write", &Write, py::arg("stamps"), py::arg("lane"));
-  module.def("read", &Read, py::arg("start"));
+  module.def("write", &Write, py::arg("stamps"), py::arg("lane"), py::arg("stream") = 0);
+  module.def("read", [](uint64_t start) { return ToPython(ProcessDeviceClock().Read(start)); });
+  module.def("harvest", &Harvest);
   module.def("position", [] { return ProcessRecorder().Position(); });
+  module.def("stream_number",
+             [](uintptr_t handle) { return NumberOf(reinterpret_cast<void*>(handle)); });
+  module.def("lend", [](int32_t stream, int32_t lane, bool shared) {
+    ProcessDeviceClock().Lend(Checked(stream), lane, shared);
+  });
+  module.def(
+      "release_events", [] { ProcessDeviceClock().Release(); },
+      py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace layerclock

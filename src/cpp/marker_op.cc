@@ -1,4 +1,4 @@
-// The LayerclockMark op: its definition, its CPU kernel and its lowering to XLA.
+// The LayerclockMark op: its definition, its kernels and its lowering to XLA.
 #include <string>
 #include <utility>
 #include <vector>
@@ -10,8 +10,12 @@
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/shape_inference.h"
+#include "xla/ffi/api/ffi.h"
 #include "xla/hlo/builder/xla_builder.h"
+#include "xla/stream_executor/stream.h"
 #include "xla_handler.h"
+
+extern "C" const XLA_FFI_Api* XLA_FFI_GetApi();
 
 namespace layerclock {
 namespace {
@@ -45,6 +49,7 @@ absl::Status GetStamps(tf::OpKernelConstruction* context, std::vector<int32_t>* 
   return absl::OkStatus();
 }
 
+template <bool on_gpu>
 class MarkKernel : public tf::OpKernel {
  public:
   explicit MarkKernel(tf::OpKernelConstruction* context) : OpKernel(context) {
@@ -54,7 +59,16 @@ class MarkKernel : public tf::OpKernel {
   void Compute(tf::OpKernelContext* context) override {
     const tf::Tensor& token = context->input(0);
     OP_REQUIRES(context, token.dims() == 0, absl::InvalidArgumentError("token must be a scalar"));
-    WriteStamps(stamps_.data(), stamps_.size() / kStampSize, token.scalar<int32_t>()(), kGraph);
+    const Stamps stamps{stamps_.data(), stamps_.size() / kStampSize, token.scalar<int32_t>()(),
+                        kGraph};
+    if constexpr (on_gpu) {
+      const tf::DeviceContext* chosen = context->op_device_context();
+      const auto* stream = chosen ? chosen->stream()
+                                  : context->device()->tensorflow_accelerator_device_info()->stream;
+      AttachedRecorder().write_on_stream(stamps, stream->platform_specific_handle().stream);
+    } else {
+      AttachedRecorder().write(stamps);
+    }
     for (int i = 0; i < context->num_outputs(); ++i) context->set_output(i, context->input(i));
   }
 
@@ -65,7 +79,12 @@ class MarkKernel : public tf::OpKernel {
   std::vector<int32_t> stamps_;
 };
 
-REGISTER_KERNEL_BUILDER(Name("LayerclockMark").Device(tf::DEVICE_CPU), MarkKernel);
+REGISTER_KERNEL_BUILDER(Name("LayerclockMark").Device(tf::DEVICE_CPU), MarkKernel<false>);
+
+// Outside XLA a twin passes no tensor through a marker, so the token is all that has to be placed.
+REGISTER_KERNEL_BUILDER(
+    Name("LayerclockMark").Device(tf::DEVICE_GPU).HostMemory("token").HostMemory("next_token"),
+    MarkKernel<true>);
 
 // A custom call refuses dynamic dimensions, so an operand is padded to its bounds on the way in
 // and gets its true sizes back on the way out.
@@ -126,7 +145,7 @@ class MarkLowering : public tf::XlaOpKernel {
   void AnnounceCompilation() const {
     for (size_t i = 0; i < stamps_.size(); i += kStampSize) {
       const int32_t stamp[kStampSize] = {stamps_[i], kWarmUpSite, 0};
-      WriteStamps(stamp, 1, /*lane=*/0, kXla);
+      AttachedRecorder().write({stamp, 1, kLentLane, kXla});
     }
   }
 
@@ -141,6 +160,10 @@ class MarkLowering : public tf::XlaOpKernel {
 // REGISTER_XLA_OP would be ignored: TensorFlow turns those into kernels once, often before this
 // library is loaded.
 REGISTER_KERNEL_BUILDER(Name("LayerclockMark").Device(tf::DEVICE_CPU_XLA_JIT), MarkLowering);
+REGISTER_KERNEL_BUILDER(Name("LayerclockMark").Device(tf::DEVICE_GPU_XLA_JIT), MarkLowering);
+
+XLA_FFI_REGISTER_HANDLER(XLA_FFI_GetApi(), kCustomCallTarget, "Host", layerclock_mark_on_host);
+XLA_FFI_REGISTER_HANDLER(XLA_FFI_GetApi(), kCustomCallTarget, "CUDA", layerclock_mark_on_cuda);
 
 }  // namespace
 }  // namespace layerclock

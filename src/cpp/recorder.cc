@@ -1,7 +1,6 @@
 #include "recorder.h"
 
 #include <algorithm>
-#include <chrono>
 
 namespace layerclock {
 namespace {
@@ -9,29 +8,26 @@ namespace {
 // Static storage starts as zeros, and its pages cost nothing until they are written.
 Recorder process_recorder;
 
-int64_t Now() noexcept {
-  const auto since_epoch = std::chrono::steady_clock::now().time_since_epoch();
-  return std::chrono::duration_cast<std::chrono::nanoseconds>(since_epoch).count();
-}
-
 }  // namespace
 
 Recorder& ProcessRecorder() noexcept { return process_recorder; }
 
-void Recorder::Write(const int32_t* stamps, size_t count, int32_t lane, int32_t source) noexcept {
+uint64_t Recorder::Write(Stamps stamps) noexcept {
   // Each field is released, so a reader that sees it also sees the odd version stored before it.
   constexpr auto release = std::memory_order_release;
-  uint64_t position = head_.fetch_add(count, std::memory_order_relaxed);
-  for (; count > 0; --count, ++position, stamps += kStampSize) {
+  const uint64_t first = head_.fetch_add(stamps.count, std::memory_order_relaxed);
+  for (uint64_t position = first; position < first + stamps.count; ++position) {
+    const int32_t* stamp = stamps.triples + (position - first) * kStampSize;
     Slot& slot = slots_[position % kCapacity];
     slot.version.store(2 * position + 1, std::memory_order_relaxed);
     slot.time.store(Now(), release);
-    slot.channel.store(stamps[0], release);
-    slot.site.store(stamps[1], release);
-    slot.tag.store(stamps[2], release);
-    slot.lane_and_source.store(static_cast<uint32_t>(lane) << 2 | source, release);
+    slot.channel.store(stamp[0], release);
+    slot.site.store(stamp[1], release);
+    slot.tag.store(stamp[2], release);
+    slot.lane_and_source.store(static_cast<uint32_t>(stamps.lane) << 2 | stamps.source, release);
     slot.version.store(2 * position + 2, release);
   }
+  return first;
 }
 
 Reading Recorder::Read(uint64_t start) const {
@@ -47,9 +43,13 @@ Reading Recorder::Read(uint64_t start) const {
     const uint64_t finished = 2 * reading.next + 2;
     if (slot.version.load(acquire) < finished) break;  // its writer is still at work
     const uint32_t packed = slot.lane_and_source.load(acquire);
-    const Record record{slot.time.load(acquire),           slot.channel.load(acquire),
-                        slot.site.load(acquire),           slot.tag.load(acquire),
-                        static_cast<int32_t>(packed >> 2), static_cast<int32_t>(packed & 3)};
+    const Record record{slot.time.load(acquire),
+                        slot.channel.load(acquire),
+                        slot.site.load(acquire),
+                        slot.tag.load(acquire),
+                        static_cast<int32_t>(packed >> 2),
+                        static_cast<int32_t>(packed & 3),
+                        DeviceTime{}};
     if (slot.version.load(acquire) == finished) {
       reading.records.push_back(record);
     } else {

@@ -3,12 +3,31 @@
 #define LAYERCLOCK_RECORDER_H_
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <vector>
 
 #include "recorder_api.h"
 
 namespace layerclock {
+
+// Why a marker on a stream has no device time.
+enum Fault : int32_t {
+  kNoFault,
+  kPending,
+  kDriverError,
+  kPoolExhausted,
+  kCapturing,
+  kSharedStream
+};
+
+// All zeros for a marker on the host.
+struct DeviceTime {
+  int64_t time;    // nanoseconds on the stream's own timeline
+  int64_t offset;  // what to add to place that on steady_clock
+  int32_t stream;
+  int32_t fault;
+};
 
 struct Record {
   int64_t time;  // nanoseconds on steady_clock
@@ -17,6 +36,7 @@ struct Record {
   int32_t tag;
   int32_t lane;
   int32_t source;
+  DeviceTime device;
 };
 
 // The records at positions [start + lost, next). They never have a gap.
@@ -32,7 +52,8 @@ class Recorder {
  public:
   static constexpr uint64_t kCapacity = uint64_t{1} << 18;
 
-  void Write(const int32_t* stamps, size_t count, int32_t lane, int32_t source) noexcept;
+  // Returns the position of the first record.
+  uint64_t Write(Stamps stamps) noexcept;
 
   // Copies what has been written from position `start` on. Consumes nothing.
   Reading Read(uint64_t start) const;
@@ -53,8 +74,11 @@ class Recorder {
   alignas(64) Slot slots_[kCapacity];
 };
 
-// The largest lane that a record can hold.
-constexpr int32_t kMaxLane = (1 << 30) - 1;
+// Nanoseconds on steady_clock.
+inline int64_t Now() noexcept {
+  const auto since_epoch = std::chrono::steady_clock::now().time_since_epoch();
+  return std::chrono::duration_cast<std::chrono::nanoseconds>(since_epoch).count();
+}
 
 // The one recorder of this process.
 Recorder& ProcessRecorder() noexcept;

@@ -17,9 +17,25 @@ constexpr size_t kStampSize = 3;
 // The site that says "a compiler has just run", so the step it ran for is warm-up.
 constexpr int32_t kWarmUpSite = -1;
 
+// A lane keeps one thread's records apart from another's. A marker that cannot see its token
+// names this one, and gets the lane of the thread that is using its stream.
+constexpr int32_t kLentLane = 0;
+constexpr int32_t kMaxLane = (1 << 30) - 1;
+
+// Stamps as a marker hands them over.
+struct Stamps {
+  const int32_t* triples;
+  size_t count;
+  int32_t lane;
+  Source source;
+};
+
+// Neither function waits or throws.
 struct RecorderApi {
-  // Writes a record for each of `count` stamps. Never blocks, allocates or throws.
-  void (*write)(const int32_t* stamps, size_t count, int32_t lane, int32_t source);
+  // Writes a record for each stamp.
+  void (*write)(Stamps stamps);
+  // Also queues an event on a CUstream, from which the records later get a device time.
+  void (*write_on_stream)(Stamps stamps, void* stream);
 };
 
 }  // namespace layerclock

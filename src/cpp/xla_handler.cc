@@ -4,39 +4,50 @@
 
 #include "xla/ffi/api/ffi.h"
 
-extern "C" const XLA_FFI_Api* XLA_FFI_GetApi();
+namespace ffi = xla::ffi;
+using Triples = ffi::Span<const int32_t>;
 
 namespace layerclock {
 namespace {
 
-namespace ffi = xla::ffi;
+constexpr RecorderApi kNoRecorder{[](Stamps) {}, [](Stamps, void*) {}};
+std::atomic<const RecorderApi*> recorder{&kNoRecorder};
 
-std::atomic<const RecorderApi*> recorder{nullptr};
+Stamps StampsOf(Triples triples, int32_t lane) {
+  return {triples.begin(), triples.size() / kStampSize, lane, kXla};
+}
 
-// Every result is an alias of an operand, so there is nothing to copy.
+// Every result is an alias of an operand, so neither handler has anything to copy.
 ffi::Error MarkOnHost(ffi::BufferR0<ffi::S32> token, ffi::RemainingArgs, ffi::RemainingRets,
-                      ffi::Span<const int32_t> stamps) {
-  WriteStamps(stamps.begin(), stamps.size() / kStampSize, *token.typed_data(), kXla);
+                      Triples stamps) {
+  AttachedRecorder().write(StampsOf(stamps, *token.typed_data()));
   return ffi::Error::Success();
 }
 
-XLA_FFI_DEFINE_HANDLER(kMarkOnHost, MarkOnHost,
-                       ffi::Ffi::Bind()
-                           .Arg<ffi::BufferR0<ffi::S32>>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attr<ffi::Span<const int32_t>>("stamps"));
-XLA_FFI_REGISTER_HANDLER(XLA_FFI_GetApi(), kCustomCallTarget, "Host", kMarkOnHost);
+// The token is in device memory here, and only orders the markers.
+ffi::Error MarkOnCuda(void* stream, ffi::RemainingArgs, ffi::RemainingRets, Triples stamps) {
+  AttachedRecorder().write_on_stream(StampsOf(stamps, kLentLane), stream);
+  return ffi::Error::Success();
+}
 
 }  // namespace
 
-void WriteStamps(const int32_t* stamps, size_t count, int32_t lane, Source source) noexcept {
-  if (const RecorderApi* api = recorder.load(std::memory_order_acquire)) {
-    api->write(stamps, count, lane, source);
-  }
-}
+const RecorderApi& AttachedRecorder() noexcept { return *recorder.load(std::memory_order_acquire); }
 
 }  // namespace layerclock
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    layerclock_mark_on_host, layerclock::MarkOnHost,
+    ffi::Ffi::Bind().Arg<ffi::BufferR0<ffi::S32>>().RemainingArgs().RemainingRets().Attr<Triples>(
+        "stamps"));
+
+// It does not claim kCmdBufferCompatible, so XLA keeps it out of CUDA graphs and calls it each run.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(layerclock_mark_on_cuda, layerclock::MarkOnCuda,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::PlatformStream<void*>>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<Triples>("stamps"));
 
 void layerclock_attach(const layerclock::RecorderApi* api) {
   layerclock::recorder.store(api, std::memory_order_release);

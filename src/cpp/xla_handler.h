@@ -3,6 +3,7 @@
 #define LAYERCLOCK_XLA_HANDLER_H_
 
 #include "recorder_api.h"
+#include "xla/ffi/api/c_api.h"
 
 #define LAYERCLOCK_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -11,11 +12,15 @@ namespace layerclock {
 // The custom call takes the token first and has the attribute `stamps`, an array of int32.
 constexpr char kCustomCallTarget[] = "layerclock_mark";
 
-// Hands stamps to the recorder. Does nothing until `layerclock_attach` has been called.
-void WriteStamps(const int32_t* stamps, size_t count, int32_t lane, Source source) noexcept;
+// The recorder. It records nothing until `layerclock_attach` has been called.
+const RecorderApi& AttachedRecorder() noexcept;
 
 }  // namespace layerclock
 
 LAYERCLOCK_EXPORT void layerclock_attach(const layerclock::RecorderApi* api);
+
+// The custom call's handlers, for the platforms "Host" and "CUDA".
+LAYERCLOCK_EXPORT XLA_FFI_Error* layerclock_mark_on_host(XLA_FFI_CallFrame* call);
+LAYERCLOCK_EXPORT XLA_FFI_Error* layerclock_mark_on_cuda(XLA_FFI_CallFrame* call);
 
 #endif  // LAYERCLOCK_XLA_HANDLER_H_

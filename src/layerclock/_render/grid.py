@@ -77,6 +77,8 @@ def _figures(
         }
     else:
         columns = {"Time": totals}
+    if profile.step_host:
+        columns["Host"] = [time(line.host, "-") for line in lines]
     if any(line.spread is not None for line in lines):
         columns["Spread"] = ["" if each.spread is None else f"±{each.spread:.0%}" for each in lines]
     weights = (line.weight() for line in lines)

@@ -56,6 +56,7 @@ class Line:
     forward: Cost | None = None
     backward: Cost | None = None
     undivided: Cost | None = None  # time that belongs to neither pass
+    host: Cost | None = None  # on a GPU, the time that the host took to queue all of it
     spread: float | None = None
     branches: str = ""  # the lines of the tree to its left
     note: str | None = None
@@ -92,19 +93,22 @@ def _families(rows: Sequence[Row]) -> dict[str, list[Row]]:
 
 
 def _line(row: Row, label: str, own: bool) -> Line:
-    forward, backward, both = (
-        (row.forward_self, row.backward_self, row._both_self)
+    forward, backward, both, host = (
+        (row.forward_self, row.backward_self, row._both_self, row._both_self_host)
         if own
-        else (row.forward, row.backward, row._both)
+        else (row.forward, row.backward, row._both, row._both_host)
     )
     calls = f" ×{row.calls:.3g}" if row.calls not in (0, 1) else ""
     costs = Cost.of(forward), Cost.of(backward)
-    return Line(label + calls, row.type, *costs, spread=_spread(both), note=row.note)
+    return Line(
+        label + calls, row.type, *costs, host=Cost.of(host), spread=_spread(both), note=row.note
+    )
 
 
 def _merged(label: str, type: str, lines: Sequence[Line]) -> Line:
     forward = Cost.sum(line.forward for line in lines)
-    return Line(label, type, forward, Cost.sum(line.backward for line in lines))
+    backward = Cost.sum(line.backward for line in lines)
+    return Line(label, type, forward, backward, host=Cost.sum(line.host for line in lines))
 
 
 def _shown_rows(profile: Profile, depth: int | None) -> list[Row]:
@@ -155,6 +159,10 @@ def layer_lines(profile: Profile, view: View) -> list[Line]:
 
 def rest_lines(profile: Profile, view: View) -> list[Line]:
     """What the step holds besides the layers shown."""
+
+    def host(phase: str | None) -> Cost | None:
+        return Cost.of(profile._outside_host.get(phase))
+
     lines = []
     too_deep = _families(profile.layers)[""] if view.depth else []
     if hidden := [_line(row, "", False) for row in too_deep if row.depth > (view.depth or 0)]:
@@ -163,9 +171,9 @@ def rest_lines(profile: Profile, view: View) -> list[Line]:
     if any(outside):
         forward, backward = outside
         spread = _spread(profile._outside.get(None))
-        lines.append(Line("outside layers", "", forward, backward, spread=spread))
+        lines.append(Line("outside layers", "", forward, backward, host=host(None), spread=spread))
     lines += [
-        Line(phase, undivided=Cost.of(timing), spread=_spread(timing))
+        Line(phase, undivided=Cost.of(timing), host=host(phase), spread=_spread(timing))
         for phase in PHASES
         if phase not in PASSES and (timing := profile._outside.get(phase))
     ]

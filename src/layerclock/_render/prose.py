@@ -25,6 +25,7 @@ STEPS_ARE_CALLS = (
     "too, put its body in `with layerclock.step():`."
 )
 _STALL = 1.25  # of the mean over the median
+_LEAST_LEAD = 100e-6  # seconds. With less queued than this, the GPU is waiting for the host.
 
 
 def where(profile: Profile) -> str:
@@ -53,12 +54,40 @@ def callbacks(profile: Profile) -> str | None:
         for timing, each in ((profile.callbacks, "a step"), (profile._epoch_callbacks, "an epoch"))
         if timing
     ]
-    return f"Between steps, callbacks take {' and '.join(parts)}." if parts else None
+    waiting = " on the host, any wait for the GPU included" if profile.step_host else ""
+    return f"Between steps, callbacks take {' and '.join(parts)}{waiting}." if parts else None
+
+
+def _delay_by_callbacks(profile: Profile) -> float:
+    """Callbacks cost nothing while a GPU is still working off the step."""
+    backlog = profile.step.median - profile.step_host.median if profile.step_host else 0.0
+    return max(profile.callbacks.median - max(backlog, 0.0), 0.0) if profile.callbacks else 0.0
+
+
+def clocks(profile: Profile) -> str | None:
+    if not profile.step_host:
+        return None
+    mixed = any(row.clock != profile.clock for row in profile.layers)
+    return (
+        "They come from CUDA events on the GPU. Host is the CPU's time to queue the work"
+        f"{'; a row without it is timed on the CPU' if mixed else ''}."
+    )
+
+
+def launch_bound(profile: Profile) -> Iterator[str]:
+    """A host that is as slow as the GPU may only be held up by a full queue. Then it is ahead."""
+    host, lead = profile.step_host, profile._lead
+    if host and lead and host.median > 0.9 * profile.step.median and lead.median < _LEAST_LEAD:
+        yield (
+            "The GPU keeps up with the host, so most rows show how long their work takes to "
+            "launch, not to run. Try a larger batch"
+            f"{'' if profile.execution == 'xla' else ', or jit_compile=True'}."
+        )
 
 
 def stalls(profile: Profile) -> Iterator[str]:
     """Medians hide a rare long wait, so say when such waits make up much of the run."""
-    step, between = profile.step, profile.callbacks
+    step, between = profile.step, None if profile.step_host else profile.callbacks
     parts = [(f"the layer {row.path}", row._both_self) for row in profile.layers]
     parts += [(_PARTS[phase], timing) for phase, timing in profile._outside.items() if phase]
     parts.append(("callbacks", between))
@@ -78,9 +107,8 @@ def verdict(profile: Profile) -> str | None:
     lines = own_lines(profile)
     heaviest_layer = max((line.weight() for _, line in lines), default=0.0)
     others = [(_PARTS[phase], Cost.of(t)) for phase, t in profile._outside.items() if phase]
-    if profile.callbacks:
-        median = profile.callbacks.median
-        others.append(("callbacks", Cost(median, median * profile.step.count)))
+    if delay := _delay_by_callbacks(profile):
+        others.append(("callbacks", Cost(delay, delay * profile.step.count)))
     name, cost = max(
         ((name, cost) for name, cost in others if cost),
         key=lambda other: other[1].weight,

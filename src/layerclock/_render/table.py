@@ -63,14 +63,19 @@ class Table:
             unit=unit,
             width=options.max_width,
         )
-        yield plain(f"Times are medians in {unit_name} a step. {self._legend()}".strip(), "dim")
+        legend = [
+            f"Times are medians in {unit_name} a step.",
+            prose.clocks(profile),
+            self._legend(),
+        ]
+        yield plain(" ".join(filter(None, legend)), "dim")
         if profile._steps_are_calls:
             yield plain(prose.STEPS_ARE_CALLS, "dim")
         for number, note in enumerate(notes, 1):
             yield plain(f"[{number}] {note}", "dim")
         if between_steps := prose.callbacks(profile):
             yield plain(between_steps)
-        for note in (*prose.stalls(profile), *profile.notes):
+        for note in (*prose.launch_bound(profile), *prose.stalls(profile), *profile.notes):
             yield plain(f"Note: {note}", "yellow")
         if verdict := prose.verdict(profile):
             yield Text()

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from layerclock._results.intervals import Intervals, fault_in
 from layerclock._results.lifecycle import PHASE_SPANS, LifecycleRecorder
-from layerclock._results.sites import Execution, Mode, Site
+from layerclock._results.losses import Losses
+from layerclock._results.sites import Execution, Mode
 from layerclock._results.steps import Step
-from layerclock._results.tally import Figure, Intervals, Route, Tally
+from layerclock._results.tally import Figure, Route, Routes, Tally
 
 
 @dataclass
@@ -18,6 +20,7 @@ class Series:
 
     mode: Mode
     execution: Execution
+    on_gpu: bool
     timed: Tally = field(default_factory=Tally)
     warm_up: Tally = field(default_factory=Tally)
     of_calls: bool = False
@@ -29,21 +32,21 @@ class Series:
 
 class History:
     def __init__(self) -> None:
-        self.series: dict[tuple[Mode, Execution], Series] = {}
-        self._started: set[tuple[Mode, Execution]] = set()  # outlives `clear`
+        self.series: dict[tuple[Mode, Execution, bool], Series] = {}
+        self.losses = Losses()
+        self._started: set[tuple[Mode, Execution, bool]] = set()  # outlives `clear`
 
-    def add(
-        self, steps: Iterable[Step], sites: Sequence[Site], lifecycle: LifecycleRecorder
-    ) -> None:
-        routes: dict[bytes, Route] = {}
+    def add(self, steps: Iterable[Step], routes: Routes, lifecycle: LifecycleRecorder) -> None:
         placed = []
         for step in (step for step in steps if step.pieces):
             intervals = Intervals.of(step)
-            signature = intervals.sites.tobytes() + intervals.sources.tobytes()
-            if signature not in routes:
-                routes[signature] = Route(intervals, sites)
-            route = routes[signature]
-            if route.ran_model:  # else it is another model's step, or one that has no markers
+            route = routes.of(intervals)
+            if not route.ran_model:  # it is another model's step, or one that has no markers
+                continue
+            if fault := fault_in(step):
+                self.losses.steps[fault] += 1
+                self.losses.spoilt += step.size
+            else:
                 fit_mode = step.mode if step.in_fit else None
                 placed.append((self._tally_for(step, route), route, fit_mode, intervals))
 
@@ -57,6 +60,7 @@ class History:
 
     def clear(self) -> None:
         self.series.clear()
+        self.losses = Losses()
 
     def best(self, mode: Mode) -> Series | None:
         """The series to report: the latest, preferring one that got past its warm-up."""
@@ -68,7 +72,7 @@ class History:
 
     def _tally_for(self, step: Step, route: Route) -> Tally:
         mode: Mode = step.mode or ("train" if route.has_backward else "predict")
-        key = (mode, route.execution)
+        key = (mode, route.execution, bool(route.streams))
         if key not in self.series:
             self.series[key] = Series(*key)
         # A compiled step says itself that it is the first: markers have just been put in it.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import threading
+import time
 import weakref
 
 from layerclock import _core
@@ -13,9 +14,11 @@ from layerclock._results.history import History
 from layerclock._results.lifecycle import LifecycleRecorder
 from layerclock._results.sites import Signal, Site
 from layerclock._results.steps import Records, StepCutter
+from layerclock._results.tally import Routes
 
-# Reading in large batches is cheap, and most of the buffer stays free for a long step.
-_READ_EVERY = _core.CAPACITY // 16
+# Reading in large batches is cheap, and most records and CUDA events stay free for a long step.
+_READ_EVERY = _core.MAX_EVENTS // 16
+_POLL_SECONDS = 0.001
 
 _lock = threading.RLock()
 _journals: weakref.WeakSet[Journal] = weakref.WeakSet()
@@ -31,6 +34,7 @@ class Journal:
         self.lifecycle = LifecycleRecorder()
         self.callbacks = CallbackTimes()
         self._numbers: dict[Site, int] = {}
+        self._routes = Routes(self.sites)
         self._cutter = StepCutter()
         self._history = History()
         with _lock:
@@ -51,19 +55,20 @@ class Journal:
     def signal(self, signal: Signal, lane: int = 0) -> None:
         _core.write((self.channel, signal, 0), lane)
 
-    def snapshot(self) -> tuple[History, int]:
-        """A private copy of all whole steps so far, and the number of records lost."""
+    def snapshot(self) -> History:
+        """A private copy of all whole steps so far."""
+        collect_all()
         with _lock:
-            collect()
             history = copy.deepcopy(self._history)
-            history.add(self._cutter.waiting(), self.sites, self.lifecycle)
-            return history, self._cutter.dropped
+            history.add(self._cutter.waiting(), self._routes, self.lifecycle)
+            history.losses.missing = self._cutter.dropped
+            return history
 
     def clear(self) -> None:
+        collect_all()
         with _lock:
-            collect()
             # One of these may be the first step, and then the next is not.
-            self._history.add(self._cutter.waiting(), self.sites, self.lifecycle)
+            self._history.add(self._cutter.waiting(), self._routes, self.lifecycle)
             self._history.clear()
             self.lifecycle.clear()
             self.callbacks.clear()
@@ -76,14 +81,14 @@ class Journal:
         if lost and (len(records) or self._cutter.busy):
             self._cutter.lose(lost)
         if len(records):
-            self._history.add(self._cutter.feed(records), self.sites, self.lifecycle)
+            self._history.add(self._cutter.feed(records), self._routes, self.lifecycle)
 
 
 def collect() -> None:
-    """Move what the recorder holds into the journals."""
+    """Move what the recorder holds into the journals, as far as the GPUs have got."""
     global _position
     with _lock:
-        records, _position, lost = _core.read(_position)
+        records, _position, lost = _core.harvest(_position)
         unserved = list(_journals)
         try:
             while unserved:
@@ -92,6 +97,15 @@ def collect() -> None:
         finally:
             for journal in unserved:  # after Ctrl-C, so that no step is read across the gap
                 journal._cutter.lose(len(records))
+
+
+def collect_all() -> None:
+    """Wait for the markers written so far. Polling leaves Ctrl-C and other threads working."""
+    end = _core.position()
+    collect()
+    while _position < end:
+        time.sleep(_POLL_SECONDS)
+        collect()
 
 
 def collect_if_due() -> None:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from layerclock._errors import UnknownNameError, suggest
-from layerclock._results.sites import PHASES, Execution, Mode, Phase, Shape
+from layerclock._results.sites import PHASES, Clock, Execution, Mode, Phase, Shape
 
 if TYPE_CHECKING:
     from layerclock._render.table import Table
@@ -73,18 +73,23 @@ class Row:
     backward: Timing | None
     forward_self: Timing | None
     backward_self: Timing | None
-    clock: str
+    forward_host: Timing | None  # on a GPU, the time that the host took to queue the pass
+    backward_host: Timing | None
+    clock: Clock
     note: str | None
     # Both passes of each step together, with and without the layer's children.
     _both: Timing | None = field(repr=False)
     _both_self: Timing | None = field(repr=False)
+    _both_host: Timing | None = field(repr=False)
+    _both_self_host: Timing | None = field(repr=False)
 
 
 @dataclass(frozen=True)
 class Event:
     """A span of one step: a layer's pass, or with an empty path, a phase.
 
-    `start` and `end` are seconds on the steady clock. `step` counts the timed steps from 0.
+    `start` and `end` are seconds on the steady clock, to which a GPU's times are shifted.
+    `step` counts the timed steps from 0.
     """
 
     step: int
@@ -102,8 +107,10 @@ class Profile:
     mode: Mode
     execution: Execution
     device: str
+    clock: Clock  # of the step and its phases
     batch_shape: Shape | None
     step: Timing
+    step_host: Timing | None
     phases: Phases
     callbacks: Timing | None
     layers: tuple[Row, ...]
@@ -113,6 +120,8 @@ class Profile:
     dropped: int
     notes: tuple[str, ...]
     _outside: Mapping[str | None, Timing]  # what no row holds, by phase; None is both passes
+    _outside_host: Mapping[str | None, Timing]
+    _lead: Timing | None  # of the host over the GPU
     _epoch_callbacks: Timing | None
     _warmup_seconds: float
     _only_warmup: bool

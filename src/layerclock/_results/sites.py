@@ -17,6 +17,7 @@ Execution: TypeAlias = Literal["eager", "graph", "xla"]
 Phase: TypeAlias = Literal[
     "data", "forward", "loss", "backward", "reduce", "optimizer", "metrics", "other"
 ]
+Clock: TypeAlias = Literal["steady_clock", "cuda_events"]
 Shape: TypeAlias = tuple[int | None, ...]
 
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -55,6 +56,17 @@ class Signal(IntEnum):
     CALL_RESUME = -7  # the tag names the call
     REGION = -8  # a region or a recomputation, which joins the nearest call; tag 1 if backward
     PAUSE = -9
+
+
+class Fault(IntEnum):
+    """Why a marker on a GPU has no device time. The values are the recorder's."""
+
+    NONE = 0
+    PENDING = 1
+    DRIVER_ERROR = 2
+    POOL_EXHAUSTED = 3
+    CAPTURING = 4
+    SHARED_STREAM = 5
 
 
 _RUN_MODES = (*MODES, None)  # None leaves it to the backward pass to decide

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from layerclock._errors import LayerclockError
 from layerclock._results.history import History, Series
+from layerclock._results.intervals import Intervals
 from layerclock._results.journal import Journal
 from layerclock._results.merging import straggler_of
 from layerclock._results.profile import Event, Phases, Profile, Row, Timing
-from layerclock._results.sites import MODES, PHASES, Mode, Phase, Shape, Site
-from layerclock._results.tally import Figure, Intervals, Tally
+from layerclock._results.sites import MODES, PHASES, Clock, Mode, Phase, Shape, Site
+from layerclock._results.tally import LEAD, Figure, Tally
 
 REGION = "region"  # the type of a region's row
 
@@ -38,13 +40,17 @@ def take_snapshot(
     model: str,
     layers: Sequence[LayerFacts],
     notes: Sequence[str] = (),
+    gpus: Mapping[int, str] = MappingProxyType({}),
 ) -> Profile:
-    """There is a journal for each replica. The first also holds what they have in common."""
+    """There is a journal for each replica. The first also holds what they have in common.
+
+    `gpus` names the device of each stream, and `devices` that of a replica that used none.
+    """
     histories = [journal.snapshot() for journal in journals]
-    mode = _choose(*histories[0], mode, model, notes)
+    mode = _choose(histories[0], mode, model, notes)
     lifecycle, callbacks = journals[0].lifecycle.snapshot(), journals[0].callbacks.timings()
 
-    def profile_of(journal: Journal, device: str, history: History, dropped: int) -> Profile | None:
+    def profile_of(journal: Journal, device: str, history: History) -> Profile | None:
         series = history.best(mode)
         if series is None:
             return None
@@ -56,9 +62,11 @@ def take_snapshot(
             model=model,
             mode=mode,
             execution=series.execution,
-            device=device,
+            device="+".join(sorted({gpus.get(each, "GPU") for each in tally.streams})) or device,
+            clock=_clock(series.on_gpu),
             batch_shape=tally.batch_shapes.most_common(1)[0][0],
             step=timings[Figure("step")],
+            step_host=timings.get(Figure("step", host=True)),
             phases=Phases(*(timings.get(Figure("phase", phase)) for phase in PHASES)),
             callbacks=callbacks.get((mode, "batch")),
             layers=tuple(row for row in rows if row.type != REGION or row._both),
@@ -69,9 +77,11 @@ def take_snapshot(
                 for event in _events(number, step, journal.sites, paths)
             ),
             warmup=series.warm_up.steps,
-            dropped=dropped,
-            notes=(*_series_notes(series, history, bool(layers)), *_loss_notes(dropped), *notes),
-            _outside={f.phase: timing for f, timing in timings.items() if f.kind == "outside"},
+            dropped=history.losses.records,
+            notes=(*_series_notes(series, history, bool(layers)), *history.losses.notes(), *notes),
+            _outside=_outside(timings, host=False),
+            _outside_host=_outside(timings, host=True),
+            _lead=timings.get(LEAD),
             _epoch_callbacks=callbacks.get((mode, "epoch")),
             _warmup_seconds=series.warm_up.statistics.total(Figure("step")),
             _only_warmup=not series.timed.steps,
@@ -79,26 +89,24 @@ def take_snapshot(
         )
 
     replicas = [
-        profile_of(journal, device, *history)
+        profile_of(journal, device, history)
         for journal, device, history in zip(journals, devices, histories, strict=True)
     ]
     return straggler_of([replica for replica in replicas if replica is not None])
 
 
-def _loss_notes(dropped: int) -> Iterator[str]:
-    if dropped:
-        yield (
-            f"Records were lost ({dropped:,}), and the steps that they belonged to are left out. "
-            "Time fewer layers with depth= or only=, or lower steps_per_execution."
-        )
+def _clock(on_gpu: bool) -> Clock:
+    return "cuda_events" if on_gpu else "steady_clock"
 
 
-def _choose(
-    history: History, dropped: int, mode: Mode | None, model: str, notes: Sequence[str]
-) -> Mode:
+def _outside(timings: Mapping[Figure, Timing], host: bool) -> dict[str | None, Timing]:
+    return {f.phase: t for f, t in timings.items() if f.kind == "outside" and f.host == host}
+
+
+def _choose(history: History, mode: Mode | None, model: str, notes: Sequence[str]) -> Mode:
     ran = [each for each in MODES if history.best(each)]
     if not ran:
-        reasons = [*_loss_notes(dropped), *notes] or [
+        reasons = [*history.losses.notes(), *notes] or [
             "Run fit, evaluate, predict or your own loop first. A tf.function that was traced "
             "before instrument() is not timed: create it again afterwards."
         ]
@@ -126,7 +134,12 @@ def _series_notes(series: Series, history: History, has_layers: bool) -> Iterato
     for other in history.series.values():
         if other.mode == series.mode and other is not series:
             steps = other.timed.steps + other.warm_up.steps
-            yield f"Steps that ran in {other.execution} mode ({steps:,}) are not included."
+            place = (
+                ""
+                if other.on_gpu == series.on_gpu
+                else f" on the {'GPU' if other.on_gpu else 'CPU'}"
+            )
+            yield f"Steps that ran in {other.execution} mode{place} ({steps:,}) are not included."
 
 
 def _execution_order(layers: Sequence[LayerFacts], tally: Tally) -> Iterator[LayerFacts]:
@@ -148,8 +161,10 @@ def _execution_order(layers: Sequence[LayerFacts], tally: Tally) -> Iterator[Lay
 
 
 def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) -> Row:
-    def timing(kind: str, phase: Phase | None) -> Timing | None:
-        return timings.get(Figure(kind, phase, layer.number))
+    on_gpu = series.on_gpu and layer.number in series.shown.gpu_layers
+
+    def timing(kind: str, phase: Phase | None, host: bool = False) -> Timing | None:
+        return timings.get(Figure(kind, phase, layer.number, host)) if on_gpu or not host else None
 
     forward, backward = timing("layer", "forward"), timing("layer", "backward")
     calls = series.shown.calls[layer.number]
@@ -178,10 +193,14 @@ def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) ->
         backward=backward,
         forward_self=timing("self", "forward"),
         backward_self=timing("self", "backward"),
-        clock="steady_clock",
+        forward_host=timing("layer", "forward", host=True),
+        backward_host=timing("layer", "backward", host=True),
+        clock=_clock(on_gpu if forward else series.on_gpu),
         note=note,
         _both=timing("layer", None),
         _both_self=timing("self", None),
+        _both_host=timing("layer", None, host=True),
+        _both_self_host=timing("self", None, host=True),
     )
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from layerclock._results.intervals import Intervals
 from layerclock._results.sites import EXECUTIONS, PASSES, Execution, Shape, Site
 from layerclock._results.statistics import Statistics
-from layerclock._results.steps import Step
 
 LATEST_STEPS = 8
 
@@ -19,27 +19,13 @@ LATEST_STEPS = 8
 class Figure(NamedTuple):
     """One of the quantities that are measured in each step."""
 
-    kind: str  # "step", "phase", "layer" (with its children), "self" or "outside" (layers)
+    kind: str  # "step", "phase", "layer" (with its children), "self", "outside" (layers) or "lead"
     phase: str | None = None  # None for both passes together
     layer: int | None = None
+    host: bool = False  # the time that the host took to queue it on a GPU
 
 
-class Intervals(NamedTuple):
-    """A step as arrays: from `starts[i]` to `ends[i]` the time went to `sites[i]`."""
-
-    sites: NDArray[np.int32]
-    sources: NDArray[np.int32]
-    starts: NDArray[np.int64]
-    ends: NDArray[np.int64]
-
-    @classmethod
-    def of(cls, step: Step) -> Intervals:
-        def joined(name: str, part: slice) -> NDArray[np.int64]:
-            return np.concatenate([piece[name][part] for piece in step.pieces])
-
-        head, tail = slice(None, -1), slice(1, None)
-        columns = [("site", head), ("source", head), ("time", head), ("time", tail)]
-        return cls._make(joined(*column) for column in columns)
+LEAD = Figure("lead")  # how far the host typically was ahead of the GPU, within the model
 
 
 def _figures_of(site: Site) -> list[Figure]:
@@ -66,8 +52,15 @@ class Route:
         self._positions = np.concatenate(list(terms.values()))
         self._offsets = np.cumsum([0, *map(len, terms.values())])[:-1]
 
+        streams = list(zip(sites, intervals.streams.tolist(), strict=True))
+        self.streams = {stream for site, stream in streams if stream and site.in_model}
+        self.gpu_layers = {layer for site, stream in streams if stream for layer in site.layers}
+        self._in_model = [position for position, site in enumerate(sites) if site.in_model]
+        if self.streams:
+            self.figures += [*(figure._replace(host=True) for figure in terms), LEAD]
+
         self.calls = Counter(site.layers[-1] for site in sites if site.starts_call)
-        self.ran_model = any(site.in_model for site in sites)
+        self.ran_model = bool(self._in_model)
         self.has_backward = any(site.in_model and site.backward for site in sites)
         self.batch_shape = next((s.batch_shape for s in sites if s.batch_shape is not None), None)
         # Python brackets even a compiled step, so ask the records nearest to the layers.
@@ -76,8 +69,33 @@ class Route:
 
     def seconds(self, steps: Sequence[Intervals]) -> NDArray[np.float64]:
         """A row for each step, and a column for each of `figures`."""
-        nanoseconds = np.stack([step.ends - step.starts for step in steps])
-        return np.add.reduceat(nanoseconds[:, self._positions], self._offsets, axis=1) / 1e9
+        columns = [self._add_up([step.ends - step.starts for step in steps])]
+        if self.streams:
+            columns.append(self._add_up([step.host_ends - step.host_starts for step in steps]))
+            leads = np.stack([step.ends - step.host_ends for step in steps])[:, self._in_model]
+            columns.append(np.median(leads, axis=1, keepdims=True))
+        return np.hstack(columns) / 1e9
+
+    def _add_up(self, lengths: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
+        return np.add.reduceat(np.stack(lengths)[:, self._positions], self._offsets, axis=1)
+
+
+class Routes:
+    """The routes that were taken lately, since working one out takes longer than using it."""
+
+    _KEPT = 32
+
+    def __init__(self, sites: Sequence[Site]) -> None:
+        self._sites = sites
+        self._routes: dict[bytes, Route] = {}
+
+    def of(self, intervals: Intervals) -> Route:
+        key = intervals.sites.tobytes() + intervals.sources.tobytes() + intervals.streams.tobytes()
+        if key not in self._routes:
+            if len(self._routes) >= self._KEPT:
+                del self._routes[next(iter(self._routes))]
+            self._routes[key] = Route(intervals, self._sites)
+        return self._routes[key]
 
 
 class Tally:
@@ -88,6 +106,8 @@ class Tally:
         self.statistics: Statistics[Figure] = Statistics()
         self.calls: Counter[int] = Counter()
         self.batch_shapes: Counter[Shape | None] = Counter()
+        self.streams: set[int] = set()
+        self.gpu_layers: set[int] = set()
         self.latest: deque[Intervals] = deque(maxlen=LATEST_STEPS)
 
     def add(self, route: Route, steps: Sequence[Intervals], seconds: NDArray[np.float64]) -> None:
@@ -95,4 +115,6 @@ class Tally:
         self.steps += len(steps)
         self.calls.update({layer: calls * len(steps) for layer, calls in route.calls.items()})
         self.batch_shapes[route.batch_shape] += len(steps)
+        self.streams |= route.streams
+        self.gpu_layers |= route.gpu_layers
         self.latest.extend(steps)

@@ -15,6 +15,7 @@ from layerclock._results.selection import Selection
 from layerclock._results.sites import Mode
 from layerclock._results.snapshot import take_snapshot
 from layerclock._tensorflow import (
+    gpus,
     gradient_hooks,
     keras_hooks,
     lifecycle_hooks,
@@ -31,6 +32,7 @@ from layerclock._tensorflow.scopes import Inside, Region
 from layerclock._tensorflow.session import Session, sessions
 
 _HOOKS = (
+    gpus,
     gradient_hooks,
     keras_hooks,
     lifecycle_hooks,
@@ -48,12 +50,7 @@ _finalizers: dict[int, Any] = {}
 
 def check(model: Any, selection: Selection) -> None:
     """Better an error before training starts than wrong figures, or none, after it."""
-    if tf.config.get_visible_devices("GPU") or tf.config.get_visible_devices("TPU"):
-        raise LayerclockError(
-            "layerclock can time only the CPU, and TensorFlow sees an accelerator, where the "
-            "host's clock would show when work is queued and not how long it takes. To time the "
-            "model on the CPU, first call tf.config.set_visible_devices([], 'GPU')."
-        )
+    gpus.check()
     if isinstance(model, tf.Module) and not callable(model):
         raise TypeError(
             f"{type(model).__name__} has no __call__ method, so layerclock cannot tell where its "
@@ -106,6 +103,7 @@ def report(model: Any, mode: Mode | None) -> Profile:
         model=model.name,
         layers=session.tree.facts(),
         notes=[*session.notices, *complaints],
+        gpus=gpus.stream_names,
     )
 
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from layerclock import _core
 from layerclock._results import journal
-from layerclock._tensorflow import private_tf
+from layerclock._tensorflow import gpus, private_tf
 from layerclock._tensorflow.frames import NOWHERE, Frame, Visit
 from layerclock._tensorflow.session import Standings, guarded, locate, note_output
 from layerclock._tensorflow.stamps import stamps_for_move
@@ -53,6 +53,10 @@ class EagerCursor(Cursor):
         self.standings: Standings = {}
 
     @cached_property
+    def gpu_pen(self) -> gpus.GpuPen | None:
+        return gpus.GpuPen(self.lane) if gpus.any_visible() else None
+
+    @cached_property
     def token(self) -> Any:
         """What a twin's markers need in order to write to this lane."""
         return tf.constant(self.lane, tf.int32)
@@ -62,7 +66,9 @@ class EagerCursor(Cursor):
         self.visit = visit
         old, self.standings = self.standings, locate(visit.place)
         entered = visit.place[-1] if visit.enters else None
-        if stamps := stamps_for_move(old, self.standings, entered, failed):
+        if self.gpu_pen:
+            self.gpu_pen.move(old, self.standings, entered, failed)
+        elif stamps := stamps_for_move(old, self.standings, entered, failed):
             _core.write(stamps, self.lane)
         self.collect_if_between_steps()
 
@@ -74,6 +80,8 @@ class EagerCursor(Cursor):
     def produced(self, visit: Visit, results: list[Any]) -> None:
         if visit.enters:
             note_output(self.standings, visit.place[-1])
+        if self.gpu_pen:
+            self.gpu_pen.follow(results)
 
 
 class Labels:

@@ -19,6 +19,7 @@ from layerclock._tensorflow.patching import Function
 def install(undo: ExitStack) -> None:
     private_tf.hook_op_recording(undo, _record_op)
     undo.callback(_eager_labels.clear)
+    undo.callback(stop_labelling_eager_ops)  # Ctrl-C may have struck while a frame was left
 
 
 def visit_of(attrs: Any) -> Visit:

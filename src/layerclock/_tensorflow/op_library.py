@@ -23,13 +23,24 @@ _BUILD_FACTS = _LIBRARY.with_name("marker_op.json")
 def load() -> ctypes.CDLL:
     """Register the op and its gradient, and connect it to the recorder."""
     _check_build(json.loads(_BUILD_FACTS.read_text()))
-    tf.load_op_library(str(_LIBRARY))
+    _ops()
     tf.RegisterGradient(MARKER)(_pass_gradients_through)
     library = ctypes.CDLL(str(_LIBRARY))
     library.layerclock_xla_needs_constant.restype = ctypes.c_bool
     library.layerclock_attach.restype = None
     library.layerclock_attach(ctypes.c_void_p(_core.API_ADDRESS))
     return library
+
+
+def mark(token: Any, stamps: list[int], passed: Any = (), awaited: Any = ()) -> Any:
+    """Call the op from Python."""
+    load()
+    return _ops().layerclock_mark(token, passed, awaited, stamps)
+
+
+@cache
+def _ops() -> Any:
+    return tf.load_op_library(str(_LIBRARY))
 
 
 @cache

@@ -124,6 +124,16 @@ def hook_replicas(undo: ExitStack, run_hook: Function, merge_hook: Function) -> 
     patch(undo, mirrored_run._MirroredReplicaContext, "_merge_call", merge_hook)
 
 
+def is_default_strategy(strategy: Any) -> bool:
+    return strategy is distribute_lib._get_default_strategy()
+
+
+def device_scope() -> str:
+    """The device that a `tf.device` block has chosen for eager ops, if it names a type."""
+    current = context.context()
+    return str(current.device_name) if current.device_spec.device_type else ""
+
+
 def replica_of_this_thread() -> int:
     return int(getattr(threading.current_thread(), "replica_id", 0))
 

@@ -35,7 +35,8 @@ class Session:
         self.selection = selection
         self.tree = LayerTree(model, selection)
         self.tracks = [Track(self, 0)]
-        self.devices: tuple[str, ...] = ("/device:CPU:0",)
+        self.devices: tuple[str, ...] = ()  # of the replicas, under a strategy
+        self.weights_device: str | None = None
         self.notices: list[str] = []
         self.trace_count = private_tf.trace_count()
         self.stopped = False
@@ -46,7 +47,7 @@ class Session:
         self.module_scans = 0
         self.callback_seconds: dict[object, float] = {}  # of the begin events under way
         strategy = getattr(model, "distribute_strategy", None)
-        if strategy is not None and strategy.num_replicas_in_sync > 1:
+        if strategy is not None and not private_tf.is_default_strategy(strategy):
             self.spread_over(tuple(strategy.extended.worker_devices))
 
     @property
@@ -55,7 +56,7 @@ class Session:
         return self.tracks[0].journal
 
     def spread_over(self, devices: tuple[str, ...]) -> None:
-        if len(devices) > len(self.tracks):
+        if len(devices) > len(self.devices):
             self.tracks += [Track(self, i) for i in range(len(self.tracks), len(devices))]
             self.devices = devices
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,13 +18,13 @@ import tensorflow as tf
 from layerclock import _core
 from layerclock._errors import log
 from layerclock._results.sites import EXECUTIONS, Signal
-from layerclock._tensorflow import private_tf
+from layerclock._tensorflow import gpus, op_library, private_tf
 from layerclock._tensorflow.cursor import EagerCursor, eager_cursor, lane_lent_to_twin
 from layerclock._tensorflow.patching import Function
-from layerclock._tensorflow.session import Session, guarded, sessions
+from layerclock._tensorflow.session import Session, Track, guarded, sessions
 from layerclock._tensorflow.weave.library import Library
 from layerclock._tensorflow.weave.names import in_original_names
-from layerclock._tensorflow.weave.weaver import weave
+from layerclock._tensorflow.weave.weaver import Machine, weave
 
 SEEDED_OPS_RESTART = (
     "The step holds seeded tf.random ops, which TensorFlow restarts from their seed when the step "
@@ -36,6 +36,7 @@ SEEDED_OPS_RESTART = (
 @dataclass(eq=False)
 class _Twin:
     sessions: tuple[Session, ...]
+    homes: dict[Track, gpus.Gpu | None]  # empty on a machine without a GPU
     functions: Sequence[Any] = ()  # its callees, then itself; none where the original must run
     has_run: bool = False
 
@@ -76,8 +77,9 @@ def _call_function(original: Function, function: Any, *tensors: Any) -> Any:
         return original(function, *tensors)
 
     position, token = _core.position(), cursor.token
+    lending = cursor.gpu_pen.lending(twin.homes) if cursor.gpu_pen else nullcontext()
     try:
-        with lane_lent_to_twin():
+        with lending, lane_lent_to_twin():
             outputs = private_tf.execute_instead(
                 function, twin.functions[-1], [*tensors, token], in_original_names
             )
@@ -117,8 +119,11 @@ def _twin_for(function: Any, tensors: Sequence[Any], cursor: EagerCursor) -> _Tw
         return None
 
     called = [s for model, s in list(sessions.items()) if model in family.layers and not s.stopped]
+    involved = tuple(dict.fromkeys([*(t.session for t in cursor.standings), *called]))
+    homes = {t: gpus.home_of(t) for s in involved for t in s.tracks} if cursor.gpu_pen else {}
     key = (
         tuple(called),
+        tuple(homes.values()),
         *(
             (track, at.owner and at.owner.kind, at.step is None, at.payer, at.branch, at.sealed)
             for track, at in cursor.standings.items()
@@ -127,21 +132,22 @@ def _twin_for(function: Any, tensors: Sequence[Any], cursor: EagerCursor) -> _Tw
     twin = family.twins.get(key)
     if twin is None:
         with _weaving:
-            involved = tuple(dict.fromkeys([*(t.session for t in cursor.standings), *called]))
-            twin = family.twins.get(key) or _weave_twin(function, cursor, involved, family)
+            twin = family.twins.get(key) or _weave(_Twin(involved, homes), function, cursor, family)
             family.twins[key] = twin
     return twin
 
 
-def _weave_twin(
-    function: Any, cursor: EagerCursor, involved: tuple[Session, ...], family: _Family
-) -> _Twin:
-    twin = _Twin(involved)
+def _weave(twin: _Twin, function: Any, cursor: EagerCursor, family: _Family) -> _Twin:
+    involved = twin.sessions
     if not involved:
         return twin
     try:
         library = Library(function)
-        definitions = weave(library, function.name.decode(), cursor.visit.place)
+        machine = Machine(has_gpu=bool(twin.homes), expects_gpu=any(twin.homes.values()))
+        definitions = weave(library, function.name.decode(), cursor.visit.place, machine)
+        if machine.has_gpu:
+            nodes = (node for each in definitions for node in each.node_def)
+            gpus.name_streams({node.device for node in nodes if node.op == op_library.MARKER})
         twin.functions = [private_tf.register(each, function) for each in definitions]
     except Exception as error:
         _give_up(twin, error)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import tensorflow as tf
+
 from layerclock._tensorflow.weave.dataflow import Node, Value
 from layerclock._tensorflow.weave.edges import Edges
 from layerclock._tensorflow.weave.library import CALLERS
@@ -21,11 +23,9 @@ class ControlEdges(Edges):
         return [] if node.op in CALLERS else super()._needs(node)
 
     def _connect(self, segment: Segment, first: Sequence[Node], token: Value) -> Value:
-        flow = self._flow
         marker = self._marker(segment, token, (), ())
         marker.proto.attr["_XlaCompile"].b = False  # a cluster would drop its control edges
-        fences = (flow.identity(value).node for value in (*self._last_values, *segment.imports))
-        marker.after += [fence for fence in fences if fence is not None]
+        marker.after += [self._fence(value) for value in (*self._last_values, *segment.imports)]
         live = self._analysis.live_values
         marker.after += [
             n for n in self._last_nodes if n.op in CALLERS or live.isdisjoint(n.outputs)
@@ -33,13 +33,60 @@ class ControlEdges(Edges):
 
         gates: dict[Value, Value] = {}
         for node in first:
-            indices = [] if node.op in CALLERS else self._analysis.replaceable_inputs(node)
+            indices = [] if node.op in CALLERS else self._gateable_inputs(node)
             if not indices:
                 node.after.append(marker)
                 continue
             index = next((i for i in indices if node.inputs[i] in gates), indices[0])
             value = node.inputs[index]
             if value not in gates:
-                gates[value] = flow.identity(value, [marker], node.proto.device)
+                gates[value] = self._gate(value, node, marker)
             node.inputs[index] = gates[value]
         return marker.outputs[0]
+
+    def _fence(self, value: Value) -> Node:
+        """A node that ends when `value` is ready."""
+        return _maker(self._flow.identity(value))
+
+    def _gateable_inputs(self, node: Node) -> list[int]:
+        return self._analysis.replaceable_inputs(node)
+
+    def _gate(self, value: Value, reader: Node, marker: Node) -> Value:
+        """`value`, once `marker` has run."""
+        return self._flow.identity(value, [marker], reader.proto.device)
+
+
+class GpuControlEdges(ControlEdges):
+    """An identity must not move a tensor between the host and a GPU.
+
+    Only floats are sure to lie in the memory of their op's device: an int32 or a string may be on
+    the host. So only floats get identities, each tied to the op beside it.
+    """
+
+    def _fence(self, value: Value) -> Node:
+        if not _is_float(value):
+            return _maker(value)
+        return _tie(super()._fence(value), _maker(value))
+
+    def _gateable_inputs(self, node: Node) -> list[int]:
+        return [index for index in super()._gateable_inputs(node) if _is_float(node.inputs[index])]
+
+    def _gate(self, value: Value, reader: Node, marker: Node) -> Value:
+        gate = _maker(super()._gate(value, reader, marker))
+        gate.proto.device = reader.proto.device  # its input's would pull the reader there
+        return _tie(gate, reader).outputs[0]
+
+
+def _maker(value: Value) -> Node:
+    assert value.node is not None
+    return value.node
+
+
+def _is_float(value: Value) -> bool:
+    return bool(tf.as_dtype(value.dtype).is_floating)
+
+
+def _tie(identity: Node, neighbour: Node) -> Node:
+    if neighbour.op not in CALLERS:  # which has no one device
+        identity.proto.attr["_class"].list.s.append(f"loc:@{neighbour.proto.name}".encode())
+    return identity

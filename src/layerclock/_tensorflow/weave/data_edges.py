@@ -20,10 +20,8 @@ _REARRANGING = ("BackpropInput", "BackpropInputV2", "BackpropFilter", "BackpropF
 class DataEdges(Edges):
     """A marker takes tensors as operands, and hands those on that later segments read."""
 
-    def __init__(
-        self, flow: Dataflow, analysis: Analysis, segments: Sequence[Segment], device: str
-    ) -> None:
-        super().__init__(flow, analysis, segments, device)
+    def __init__(self, flow: Dataflow, analysis: Analysis, segments: Sequence[Segment]) -> None:
+        super().__init__(flow, analysis)
         self._handovers = _handovers(analysis, segments)
         self._previous: Segment | None = None
         self._stored: dict[Value, int] = {}  # what a marker has put in memory, oldest first
@@ -150,6 +148,4 @@ def _updated_dtype(node: Node) -> int | None:
 
 def _add_caveat(segment: Segment, work: str) -> None:
     """Work that needs no tensor cannot be made to wait for a marker."""
-    for standing in segment.standings.values():
-        if standing.branch is not None:
-            standing.branch.caveat = f"under XLA, {work} may be charged to earlier rows"
+    segment.add_caveat(f"under XLA, {work} may be charged to earlier rows")

@@ -112,6 +112,11 @@ class Dataflow:
         node.inputs, node.after = list(inputs), list(after)
         return node
 
+    def constant(self, number: int) -> Value:
+        node = self.add("Const", dtype=tf.int32.as_datatype_enum)
+        node.proto.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(number, tf.int32))
+        return node.outputs[0]
+
     def identity(self, value: Value, after: Sequence[Node] = (), device: str = "") -> Value:
         node = self.add("Identity", [value], after, T=value.dtype)
         node.proto.device = device or (value.node.proto.device if value.node else "")
@@ -209,10 +214,10 @@ class Dataflow:
         if self.xla:
             return True
         name = callees(node.proto)["f"].name
-        callee = self._library.definition(name)
-        compiled = flag(callee, "_XlaMustCompile") or flag(node.proto, "_XlaMustCompile")
-        plain = not compiled and _PLAIN_FUNCTION_ATTRS.issuperset(callee.attr)
-        return plain and any(self._library.places(name))
+        plain = _PLAIN_FUNCTION_ATTRS.issuperset(self._library.definition(name).attr)
+        return (
+            plain and not self._library.is_compiled(node.proto) and any(self._library.places(name))
+        )
 
     def _inline(self, call: Node) -> None:
         """Put the callee's nodes in place of `call`, which stays as a no-op for its effects."""

@@ -18,10 +18,8 @@ from layerclock._tensorflow.weave.schedule import Segment
 class Edges:
     """Call `open` for each segment in turn. Its marker also closes the segment before."""
 
-    def __init__(
-        self, flow: Dataflow, analysis: Analysis, segments: Sequence[Segment], device: str
-    ) -> None:
-        self._flow, self._analysis, self._device = flow, analysis, device
+    def __init__(self, flow: Dataflow, analysis: Analysis) -> None:
+        self._flow, self._analysis = flow, analysis
         self._last_nodes: list[Node] = []
         self._last_values: list[Value] = []
 
@@ -43,8 +41,14 @@ class Edges:
         return token
 
     def join(self, tokens: Sequence[Value]) -> Value:
-        """A token that comes after all of these."""
-        return self._marker(Segment({}), tokens[0], (), tokens[1:]).outputs[0]
+        """A token that comes after all of these equal ones.
+
+        A control edge between two GPUs would wait for the first one's stream.
+        """
+        joined, *others = tokens
+        for token in others:
+            (joined,) = self._flow.add("Maximum", [joined, token], T=token.dtype).outputs
+        return joined
 
     def _needs(self, node: Node) -> list[Value]:
         """The tensors without which `node` can neither start nor finish."""
@@ -67,5 +71,5 @@ class Edges:
             Tawaited=[value.dtype for value in awaited],
             stamps=segment.stamps,
         )
-        marker.proto.device = self._device
+        marker.proto.device = segment.device
         return marker

@@ -87,6 +87,11 @@ class Library:
         for each in self._reachable(name):
             yield from self.definition(each).node_def
 
+    def is_compiled(self, call: Any) -> bool:
+        """Whether a plain call hands its function to XLA."""
+        callee = self.definition(callees(call)["f"].name)
+        return flag(callee, "_XlaMustCompile") or flag(call, "_XlaMustCompile")
+
     def has_seeded_ops(self) -> bool:
         """Whether some op keeps a seeded random stream inside its kernel."""
         return any(

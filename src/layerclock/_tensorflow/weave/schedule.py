@@ -22,6 +22,12 @@ class Segment:
     stamps: list[int] = field(default_factory=list)
     imports: list[Value] = field(default_factory=list)  # other replicas' results, to wait for
     nodes: list[Node] = field(default_factory=list)
+    device: str = ""  # of the marker
+
+    def add_caveat(self, caveat: str) -> None:
+        for standing in self.standings.values():
+            if standing.branch is not None:
+                standing.branch.caveat = caveat
 
 
 def schedule(
@@ -68,6 +74,8 @@ def _cut(
         segments[-1].nodes.append(item)
         previous = item
     move(context, cut=True)
+    for segment in segments:
+        segment.device = lane.device
     return segments
 
 

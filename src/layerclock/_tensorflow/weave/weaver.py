@@ -3,41 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from layerclock import _core
 from layerclock._tensorflow import private_tf
 from layerclock._tensorflow.frames import Place, nest
 from layerclock._tensorflow.session import locate
 from layerclock._tensorflow.stamps import stamps_for_move
 from layerclock._tensorflow.weave.analysis import Analysis
-from layerclock._tensorflow.weave.control_edges import ControlEdges
+from layerclock._tensorflow.weave.control_edges import ControlEdges, GpuControlEdges
 from layerclock._tensorflow.weave.data_edges import DataEdges
 from layerclock._tensorflow.weave.dataflow import Dataflow, Node, Value
+from layerclock._tensorflow.weave.edges import Edges
 from layerclock._tensorflow.weave.lanes import replica_frame
 from layerclock._tensorflow.weave.library import CALLERS, Library, callees, flag, is_dataset_loop
 from layerclock._tensorflow.weave.names import name_of_copy
-from layerclock._tensorflow.weave.schedule import schedule
+from layerclock._tensorflow.weave.placement import place_markers
+from layerclock._tensorflow.weave.schedule import Segment, schedule
 
 _TOKEN = "layerclock_token"
 _TOKEN_TYPE = tf.int32.as_datatype_enum
 
 
-def weave(library: Library, name: str, context: Place) -> list[Any]:
+class Machine(NamedTuple):
+    has_gpu: bool
+    expects_gpu: bool  # for this function's steps
+
+
+def weave(library: Library, name: str, context: Place, machine: Machine) -> list[Any]:
     """The definitions of a function's twin, callees first. Empty if there is nothing to mark.
 
     The twin takes one more argument, the token, and returns what the function returns.
     """
-    weaver = _Weaver(library)
+    weaver = _Weaver(library, machine)
     if weaver.has_moves(name, context):
         weaver.weave_keeping_results(name, context)
     return weaver.definitions
 
 
 class _Weaver:
-    def __init__(self, library: Library) -> None:
-        self._library = library
+    def __init__(self, library: Library, machine: Machine) -> None:
+        self._library, self._machine = library, machine
         self.definitions: list[Any] = []
 
     def has_moves(self, name: str, context: Place) -> bool:
@@ -56,30 +64,61 @@ class _Weaver:
         return str(definition.signature.name)
 
     def _weave(
-        self, name: str, context: Place, xla: bool, used: Collection[int] | None
+        self,
+        name: str,
+        context: Place,
+        xla: bool,
+        used: Collection[int] | None,
+        takes_token: bool = True,
     ) -> tuple[Any, Value]:
         """Return the marked copy of a function, and the token that leaves its last marker."""
         flow = Dataflow(self._library, name, context, xla)
         analysis = Analysis(flow, self._library, used)
         marked_inside = {node for node in analysis.working if self._calls_layers(node)}
-        first_token, last_tokens = Value(_TOKEN, _TOKEN_TYPE), []
         lanes = schedule(flow, analysis, context, marked_inside)
+        first_token = Value(_TOKEN, _TOKEN_TYPE) if takes_token else flow.constant(_core.LENT_LANE)
+        last_tokens = []
         if len(lanes) > 1 and any(replica_frame(node.place) is None for node in marked_inside):
             raise ValueError("it calls strategy.run both directly and in a loop or branch")
         for lane, segments in lanes:
-            edges = (DataEdges if flow.xla else ControlEdges)(flow, analysis, segments, lane.device)
+            edges = self._edges(flow, analysis, segments, lane.device)
             token = first_token
             for segment in segments:
                 token = edges.open(segment, token)
                 for node in marked_inside.intersection(segment.nodes):
                     if is_dataset_loop(node.proto):
                         self._lend_token(node, token)
+                    elif self._machine.expects_gpu and not flow.xla and self._is_compiled(node):
+                        self._withhold_token(node, analysis)
                     else:
                         token = self._thread_token(node, token, flow.xla, analysis)
             last_tokens.append(token)
         if len(last_tokens) > 1:
             token = edges.join(last_tokens)
-        return self._taking_token(flow.definition()), token
+        return self._add(flow.definition(), takes_token), token
+
+    def _edges(
+        self, flow: Dataflow, analysis: Analysis, segments: list[Segment], device: str
+    ) -> Edges:
+        if flow.xla:
+            return DataEdges(flow, analysis, segments)
+        if not self._machine.has_gpu:
+            return ControlEdges(flow, analysis)
+        place_markers(segments, device)
+        return GpuControlEdges(flow, analysis)
+
+    def _is_compiled(self, node: Node) -> bool:
+        return node.op.endswith("PartitionedCall") and self._library.is_compiled(node.proto)
+
+    def _withhold_token(self, node: Node, analysis: Analysis) -> None:
+        """Under XLA the token would live on the GPU, and fetching it back would wait for the step.
+
+        The call has control edges to both its markers, and those inside it are lent their lane.
+        """
+        callee = callees(node.proto)["f"]
+        used = _live_outputs(node, analysis)
+        definition, _ = self._weave(callee.name, node.place, True, used, takes_token=False)
+        callee.name, node.proto.op = definition.signature.name, CALLERS[node.op].stateful_type
 
     def _calls_layers(self, node: Node) -> bool:
         references = callees(node.proto)
@@ -97,13 +136,12 @@ class _Weaver:
         """Make a call, branch or loop run marked copies, and pass the token through them."""
         proto, caller = node.proto, CALLERS[node.op]
         xla = xla or flag(proto, "_XlaMustCompile")
-        live = {index for index, value in enumerate(node.outputs) if value in analysis.live_values}
-        used = None if caller.stateful_type == "While" else live
+        used = None if caller.stateful_type == "While" else _live_outputs(node, analysis)
         for role, reference in callees(proto).items():
             if role == "cond":
                 definition = private_tf.FunctionDef()
                 definition.CopyFrom(self._library.definition(reference.name))
-                self._taking_token(definition)
+                self._add(definition, takes_token=True)
             else:
                 definition, last = self._weave(reference.name, node.place, xla, used)
                 definition.signature.output_arg.add(name=f"{_TOKEN}_out", type=_TOKEN_TYPE)
@@ -119,15 +157,20 @@ class _Weaver:
         node.inputs.append(token)
         return Value(f"{proto.name}:output:{len(node.outputs)}", _TOKEN_TYPE, node)
 
-    def _taking_token(self, definition: Any) -> Any:
-        """Give a copy its own name and the extra argument, and add it to the twin."""
+    def _add(self, definition: Any, takes_token: bool) -> Any:
+        """Give a copy its own name and any extra argument, and add it to the twin."""
         signature = definition.signature
         signature.name = name_of_copy(signature.name)
         signature.is_stateful = True
-        signature.input_arg.add(name=_TOKEN, type=_TOKEN_TYPE)
-        _append_scalar_shape(definition, "_input_shapes")
+        if takes_token:
+            signature.input_arg.add(name=_TOKEN, type=_TOKEN_TYPE)
+            _append_scalar_shape(definition, "_input_shapes")
         self.definitions.append(definition)
         return definition
+
+
+def _live_outputs(node: Node, analysis: Analysis) -> set[int]:
+    return {index for index, value in enumerate(node.outputs) if value in analysis.live_values}
 
 
 def _append_scalar_shape(proto: Any, attr: str) -> None:

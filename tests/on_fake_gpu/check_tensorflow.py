@@ -1,0 +1,276 @@
+"""TensorFlow and XLA on the make-believe GPUs, where a matrix product takes exactly 1 ms."""
+
+import threading
+
+import keras
+import pytest
+import script
+import tensorflow as tf
+from keras import layers
+from ordering import describe, last_call, optimised_hlo
+from support import COMPILE, X, as_step, fit, steps
+from tensorflow.python.framework import kernels
+
+import layerclock
+from layerclock import _core
+from layerclock._tensorflow import gpus, op_library
+from layerclock._tensorflow.session import sessions
+
+Y = X[:, ::-1].copy()
+PRODUCTS = {"first": (1, 1), "block": (2, 4), "block/a": (1, 2), "block/b": (1, 2), "head": (1, 2)}
+
+
+def compiled_model(stack, execution, dtype="float32", **options):
+    model = keras.Sequential([keras.Input((4,), dtype=dtype), *stack])
+    model.compile("sgd", "mse", **COMPILE[execution], **options)
+    return model
+
+
+def dense_model(execution, **options):
+    block = keras.Sequential([layers.Dense(4, "tanh", name=name) for name in "ab"], name="block")
+    stack = [layers.Dense(4, name="first"), block, layers.Dense(4, name="head")]
+    return compiled_model(stack, execution, **options)
+
+
+def milliseconds(profile):
+    return {
+        row.path: tuple(round(each.max * 1e3, 3) for each in (row.forward, row.backward))
+        for row in profile
+    }
+
+
+def train(model):
+    model.train_on_batch(X, Y)
+
+
+class Placed(keras.Layer):
+    def __init__(self, device):
+        super().__init__(name="placed")
+        self.device, self.bias = device, self.add_weight((4,))
+
+    def call(self, x):
+        with tf.device(self.device):
+            return keras.ops.add(x @ tf.tanh(x[:4]), self.bias)
+
+
+def around(layer, execution):
+    stack = [layers.Dense(4, name="before"), layer, layers.Dense(4, name="after")]
+    return compiled_model(stack, execution)
+
+
+def closing_devices(model, step):
+    """For each payer, the devices of the markers that end its stays."""
+    step()
+    start = _core.position()
+    step()
+    session = sessions[id(model)]
+    records = _core.read(start)[0]
+    records = records[records["channel"] == session.journal.channel]
+    found = {}
+    for site, stream in zip(records["site"][:-1], records["stream"][1:], strict=True):
+        found.setdefault(describe(session, site), set()).add(gpus.stream_names.get(stream, "CPU"))
+    return found
+
+
+def test_the_kernels_are_registered():
+    op_library.load()
+    registered = kernels.get_registered_kernels_for_op(op_library.MARKER).kernel
+    assert {each.device_type: list(each.host_memory_arg) for each in registered} == {
+        "CPU": [],
+        "GPU": ["token", "next_token"],
+        "XLA_CPU_JIT": [],
+        "XLA_GPU_JIT": [],
+    }
+
+
+@pytest.mark.parametrize(
+    ("execution", "steps_per_execution"),
+    [*((each, 1) for each in COMPILE), ("graph", 2), ("xla", 2)],
+)
+def test_rows_hold_the_time_of_their_own_kernels(execution, steps_per_execution):
+    model = layerclock.instrument(dense_model(execution, steps_per_execution=steps_per_execution))
+    model.fit(X, Y, batch_size=2, verbose=0)
+    profile = layerclock.report(model)
+    assert milliseconds(profile) == PRODUCTS
+    assert (profile.execution, profile.device, profile.clock) == (execution, "GPU:0", "cuda_events")
+    assert (steps(profile), profile.dropped) == (4, 0)
+    assert profile.phases.backward.median == pytest.approx(7e-3, abs=1e-6)
+    for row in profile:
+        assert row.clock == "cuda_events"
+        assert row.forward_host.count == row.backward_host.count == row.forward.count
+
+
+def test_own_loop(execution):
+    model = layerclock.instrument(dense_model(execution))
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(x) ** 2)
+        return tape.gradient(loss, model.trainable_weights)
+
+    step = as_step(step, execution)
+    for _ in range(3):
+        step(X)
+    assert milliseconds(layerclock.report(model)) == PRODUCTS
+
+
+def with_integers(execution):
+    def to_ids(x):
+        """Some of these int32 tensors lie on the host, and some on the device."""
+        ids = tf.cast(x, tf.int32) % 5 + tf.shape(x)[1] - 4
+        return tf.argmax(tf.one_hot(ids, 5), -1, tf.int32)
+
+    stack = [layers.Lambda(to_ids, (4,)), layers.Embedding(5, 4), layers.Reshape((16,))]
+    return compiled_model([*stack, layers.Dense(4)], execution), X
+
+
+def with_strings(execution):
+    parts = [layers.Lambda(f, (4,)) for f in (tf.strings.strip, tf.strings.to_number)]
+    return compiled_model([*parts, layers.Dense(4)], execution, "string"), tf.strings.as_string(X)
+
+
+@pytest.mark.parametrize(
+    ("build", "execution"),
+    [
+        *((lambda execution: (dense_model(execution), X), each) for each in COMPILE),
+        *((with_integers, each) for each in COMPILE),
+        (with_strings, "graph"),
+        (lambda execution: (around(Placed("CPU:0"), execution), X), "graph"),
+        (lambda execution: (around(Placed("GPU:1"), execution), X), "graph"),
+    ],
+)
+def test_markers_neither_synchronise_nor_move_tensors(build, execution):
+    def traffic(prepare):
+        model, x = build(execution)
+        prepare(model).train_on_batch(x, Y)
+        kinds = ["synchronise", "copy to host", "copy to device", "copy between devices"]
+        before = list(map(script.count, kinds))
+        model.train_on_batch(x, Y)
+        if prepare is layerclock.instrument:
+            assert steps(layerclock.report(model)) == 2
+        return {kind: script.count(kind) - n for kind, n in zip(kinds, before, strict=True)}
+
+    assert traffic(layerclock.instrument) == traffic(lambda model: model)
+
+
+def test_the_token_is_not_fetched_from_a_compiled_call_inside_a_graph():
+    def copies(prepare):
+        model = prepare(dense_model("xla"))
+        inner = tf.function(model, jit_compile=True)
+        outer = tf.function(lambda x: model(inner(x)))
+        x = outer(tf.constant(X))
+        before = script.count("copy to host") + script.count("copy to device")
+        outer(x)
+        if prepare is layerclock.instrument:
+            assert layerclock.report(model)["head"].forward.max == pytest.approx(1e-3, abs=1e-6)
+        return script.count("copy to host") + script.count("copy to device") - before
+
+    assert copies(layerclock.instrument) == copies(lambda model: model)
+
+
+def test_xla_copies_only_the_token_for_a_marker():
+    model = layerclock.instrument(dense_model("xla"))
+    hlo = optimised_hlo(*last_call(lambda: train(model)), "GPU:0").decode()
+    assert "layerclock_mark" in hlo
+    assert [line for line in hlo.splitlines() if " copy(" in line and " = s32[] " not in line] == []
+
+
+@pytest.mark.parametrize("execution", ["eager", "graph"])
+def test_a_layer_on_the_cpu_leaves_the_others_on_the_gpu(execution):
+    model = layerclock.instrument(around(Placed("CPU:0"), execution))
+    train(model), train(model)
+    profile = layerclock.report(model)
+    assert milliseconds(profile) == {"before": (1, 1), "placed": (0, 2), "after": (1, 2)}
+    assert profile["placed"].forward_host.median > 0
+    if execution == "graph":
+        assert "has work on the CPU" in profile["placed"].note
+
+
+@pytest.mark.parametrize("execution", ["eager", "graph"])
+def test_a_layer_on_a_second_gpu_is_closed_by_a_marker_there(execution):
+    model = layerclock.instrument(around(Placed("GPU:1"), execution))
+    found = closing_devices(model, lambda: train(model))
+    closers = [found[f"forward {name}"] for name in ("before", "placed", "after")]
+    assert closers == [{"GPU:0"}, {"GPU:1"}, {"GPU:0"}]
+    assert layerclock.report(model).device == "GPU:0+GPU:1"
+
+
+@pytest.mark.parametrize(("scope", "clock"), [("GPU:1", "cuda_events"), ("CPU", "steady_clock")])
+def test_a_device_scope_is_followed(execution, scope, clock):
+    with tf.device(scope):
+        model = layerclock.instrument(dense_model(execution))
+        found = closing_devices(model, lambda: train(model))
+    assert set().union(*found.values()) == {scope}
+    profile = layerclock.report(model)
+    assert (profile.device, profile.clock, profile["head"].clock) == (scope, clock, clock)
+
+
+@pytest.mark.parametrize("execution", ["eager", "graph"])
+def test_each_replica_has_its_own_gpu(execution):
+    reduction = tf.distribute.ReductionToOneDevice()
+    with tf.distribute.MirroredStrategy(cross_device_ops=reduction).scope():
+        model = layerclock.instrument(dense_model(execution))
+    train(model), train(model)
+    replicas = layerclock.report(model).replicas
+    assert [replica.device for replica in replicas] == ["GPU:0", "GPU:1"]
+    assert list(map(milliseconds, replicas)) == [PRODUCTS] * 2
+
+
+@pytest.mark.parametrize("call", ["cuEventRecord", "cuEventQuery", "cuEventElapsedTime"])
+def test_a_driver_error_costs_one_step(execution, call):
+    model = layerclock.instrument(dense_model(execution))
+    train(model)
+    layerclock.reset(model)
+    script.fail(call, skip=8)
+    for _ in range(3):
+        train(model)
+    profile = layerclock.report(model)
+    assert (profile.step.count, milliseconds(profile)) == (2, PRODUCTS)
+    assert profile.dropped > 0
+    assert "Steps are left out (1) because the CUDA driver reported an error" in profile.notes[0]
+
+
+def test_host_time_is_not_shown_when_no_event_can_be_recorded(execution):
+    model = layerclock.instrument(dense_model(execution))
+    script.fail("cuEventRecord", times=2**62)
+    try:
+        fit(model)
+    finally:
+        script.fail("cuEventRecord", times=0)
+    with pytest.raises(layerclock.LayerclockError, match=r"left out \(4\).*CUDA driver"):
+        layerclock.report(model)
+
+
+@pytest.mark.parametrize("other_execution", ["graph", "xla"])
+def test_steps_that_overlap_on_a_gpu_are_left_out(other_execution):
+    other = layerclock.instrument(dense_model(other_execution))
+    train(other)
+
+    def interrupt(x):
+        if tf.executing_eagerly() and interruptions.pop(0):
+            thread = threading.Thread(target=train, args=[other])
+            thread.start(), thread.join()
+        return x
+
+    interruptions = [False, True, False]
+    model = layerclock.instrument(around(layers.Lambda(interrupt, (4,)), "eager"))
+    for _ in range(3):
+        train(model)
+    train(other)
+    for each in (model, other):
+        profile = layerclock.report(each)
+        assert profile.step.count == 1
+        assert "left out (1) because another thread's step" in profile.notes[0]
+    assert milliseconds(profile) == PRODUCTS
+
+
+def test_training_does_not_wait_for_the_gpu_and_remove_frees_the_events(compiled):
+    model = layerclock.instrument(dense_model(compiled))
+    train(model)
+    with script.Stream.of_last_product().held():
+        for _ in range(300):  # enough for a harvest to fall due
+            train(model)
+    assert layerclock.report(model).step.count == 300
+    assert script.count("live events") > 0
+    layerclock.remove(model)
+    assert script.count("live events") == 0
