@@ -13,9 +13,9 @@ RECORD = _core.read(_core.position())[0].dtype
 class Script:
     """Writes the records of one model. Times are in milliseconds."""
 
-    def __init__(self, paths=("a", "b"), types=None, gpus=None):
+    def __init__(self, paths=("a", "b"), types=None, **settings):
         self.journal, self.records, self.now = Journal(), [], 0
-        self.gpus = gpus or {}
+        self.settings = settings
         self.numbers = {path: number for number, path in enumerate(paths)}
         self.layers = [
             LayerFacts(
@@ -69,7 +69,7 @@ class Script:
     def profile(self, mode=None):
         self.deliver()
         return take_snapshot(
-            [self.journal], ["CPU"], mode, model="net", layers=self.layers, gpus=self.gpus
+            [self.journal], ["CPU"], mode, model="net", layers=self.layers, **self.settings
         )
 
 

@@ -48,6 +48,7 @@ def test_the_whole_table():
         "loss                                   1.00    ±0%    2% ▎\n"
         "optimizer                              3.00    ±0%    7% ▉\n"
         "Times are medians in ms a step.\n"
+        "To measure what timing itself costs, instrument with every=10.\n"
         "[1] no gradient is computed for it\n"
         "\n"
         "Slowest: the backward pass of block/pool (Pool), at 20 ms, 50% of the step."

@@ -15,7 +15,7 @@ namespace {
 
 void WriteOnHost(Stamps stamps) {
   if (stamps.lane == kLentLane) stamps.lane = ProcessDeviceClock().LentLane();
-  ProcessRecorder().Write(stamps);
+  if (stamps.lane != kOffLane) ProcessRecorder().Write(stamps);
 }
 
 int32_t NumberOf(void* stream) {
@@ -78,6 +78,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("MAX_EVENTS") = EventPool::kCapacity;
   module.attr("LENT_LANE") = kLentLane;
   module.attr("MAX_LANE") = kMaxLane;
+  module.attr("OFF_LANE") = kOffLane;
   module.attr("UNREACHABLE_STREAM") = DeviceClock::kUnreachableStream;
   module.attr("WARM_UP_SITE") = kWarmUpSite;
   module.attr("API_ADDRESS") = reinterpret_cast<uintptr_t>(&kApi);

@@ -113,7 +113,7 @@ void DeviceClock::Write(Stamps stamps, int32_t number) noexcept {
   Stream* stream = streams_[number];
   if (stamps.lane == kLentLane && stream != nullptr) stamps.lane = stream->lane;
   if (stamps.lane == kLentLane) stamps.lane = LentLane();
-  if (stamps.count == 0) return;
+  if (stamps.count == 0 || stamps.lane == kOffLane) return;
 
   Events event;
   const Fault fault = stream == nullptr ? kDriverError : Queue(*stream, event);

@@ -21,6 +21,8 @@ constexpr int32_t kWarmUpSite = -1;
 // names this one, and gets the lane of the thread that is using its stream.
 constexpr int32_t kLentLane = 0;
 constexpr int32_t kMaxLane = (1 << 30) - 1;
+// Markers in this lane are switched off.
+constexpr int32_t kOffLane = kMaxLane + 1;
 
 // Stamps as a marker hands them over.
 struct Stamps {

@@ -16,7 +16,11 @@ Model = TypeVar("Model")
 
 
 def instrument(
-    model: Model, *, depth: int | None = None, only: str | Iterable[str] | None = None
+    model: Model,
+    *,
+    every: int = 1,
+    depth: int | None = None,
+    only: str | Iterable[str] | None = None,
 ) -> Model:
     """Start timing the layers of `model`, and return that same model.
 
@@ -24,10 +28,11 @@ def instrument(
 
     Args:
         model: A Keras model on TensorFlow, built or compiled or neither, or a `tf.Module`.
+        every: Time one step in this many. The others run untouched.
         depth: Time layers down to this level of nesting; 1 is the model's own layers.
         only: Time just the layers whose path, such as "block/conv", matches a glob pattern.
     """
-    adapter_for(model).instrument(model, Selection.parse(depth, only))
+    adapter_for(model).instrument(model, Selection.parse(every, depth, only))
     return model
 
 
@@ -56,14 +61,19 @@ def remove(model: object) -> None:
 class profiling:
     """Time `model` within a `with` block, print the table, and leave the model as it was.
 
-    `depth` and `only` are as for `instrument`. The result stays in `.profile`.
+    `every`, `depth` and `only` are as for `instrument`. The result stays in `.profile`.
     """
 
     def __init__(
-        self, model: object, *, depth: int | None = None, only: str | Iterable[str] | None = None
+        self,
+        model: object,
+        *,
+        every: int = 1,
+        depth: int | None = None,
+        only: str | Iterable[str] | None = None,
     ) -> None:
         self._model = model
-        self._watch = Watch(Selection.parse(depth, only))
+        self._watch = Watch(Selection.parse(every, depth, only))
 
     @property
     def profile(self) -> Profile | None:

@@ -25,6 +25,8 @@ STEPS_ARE_CALLS = (
     "too, put its body in `with layerclock.step():`."
 )
 _STALL = 1.25  # of the mean over the median
+_TOLERATED_OVERHEAD = 0.10
+_LEAST_LAPS = 3  # with fewer, one stall would raise the warning
 _LEAST_LEAD = 100e-6  # seconds. With less queued than this, the GPU is waiting for the host.
 
 
@@ -42,6 +44,7 @@ def header(profile: Profile) -> list[str]:
         steps = f"{counted(profile.step.count, 'step')}, all warm-up"
     else:
         steps = f"{counted(profile.step.count, 'step')} timed"
+        steps += f" (1 in {profile._every:,})" if profile._every > 1 else ""
         steps += f", {counted(profile.warmup, 'warm-up step')} left out"
         steps += f" ({duration(profile._warmup_seconds)})" if profile.warmup else ""
     median = f"Median step {duration(profile.step.median)}"
@@ -62,6 +65,25 @@ def _delay_by_callbacks(profile: Profile) -> float:
     """Callbacks cost nothing while a GPU is still working off the step."""
     backlog = profile.step.median - profile.step_host.median if profile.step_host else 0.0
     return max(profile.callbacks.median - max(backlog, 0.0), 0.0) if profile.callbacks else 0.0
+
+
+def overhead(profile: Profile) -> str:
+    if profile.overhead is not None:
+        return f"A timed step takes {profile.overhead:.2f}× as long as an untimed one."
+    if profile._every == 1:
+        return "To measure what timing itself costs, instrument with every=10."
+    return "The cost of timing is not known: no step has run untouched beside the timed ones."
+
+
+def distortion(profile: Profile) -> Iterator[str]:
+    if profile.overhead is not None and profile._overhead_laps >= _LEAST_LAPS:
+        change = profile.overhead - 1
+        if abs(change) > _TOLERATED_OVERHEAD:
+            yield (
+                f"Timed steps are {abs(change):.0%} {'slower' if change > 0 else 'faster'} than "
+                "untimed ones, so the rows differ from what the layers cost when they are fused "
+                "and overlap. depth= or only= keeps the rest of the model as it was."
+            )
 
 
 def clocks(profile: Profile) -> str | None:

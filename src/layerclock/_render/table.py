@@ -69,13 +69,15 @@ class Table:
             self._legend(),
         ]
         yield plain(" ".join(filter(None, legend)), "dim")
+        yield plain(prose.overhead(profile), "dim")
         if profile._steps_are_calls:
             yield plain(prose.STEPS_ARE_CALLS, "dim")
         for number, note in enumerate(notes, 1):
             yield plain(f"[{number}] {note}", "dim")
         if between_steps := prose.callbacks(profile):
             yield plain(between_steps)
-        for note in (*prose.launch_bound(profile), *prose.stalls(profile), *profile.notes):
+        warnings = (prose.distortion, prose.launch_bound, prose.stalls)
+        for note in (*(each for warn in warnings for each in warn(profile)), *profile.notes):
             yield plain(f"Note: {note}", "yellow")
         if verdict := prose.verdict(profile):
             yield Text()

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 
-from layerclock._results.intervals import Intervals, fault_in
+import numpy as np
+
+from layerclock._results.intervals import Intervals
 from layerclock._results.lifecycle import PHASE_SPANS, LifecycleRecorder
 from layerclock._results.losses import Losses
-from layerclock._results.sites import Execution, Mode
+from layerclock._results.sampling import Laps
+from layerclock._results.sites import Execution, Fault, Mode
 from layerclock._results.steps import Step
 from layerclock._results.tally import Figure, Route, Routes, Tally
 
@@ -34,32 +37,34 @@ class History:
     def __init__(self) -> None:
         self.series: dict[tuple[Mode, Execution, bool], Series] = {}
         self.losses = Losses()
+        self.laps = Laps()
         self._started: set[tuple[Mode, Execution, bool]] = set()  # outlives `clear`
 
     def add(self, steps: Iterable[Step], routes: Routes, lifecycle: LifecycleRecorder) -> None:
-        placed = []
-        for step in (step for step in steps if step.pieces):
-            intervals = Intervals.of(step)
-            route = routes.of(intervals)
-            if not route.ran_model:  # it is another model's step, or one that has no markers
-                continue
-            if fault := fault_in(step):
-                self.losses.steps[fault] += 1
-                self.losses.spoilt += step.size
-            else:
-                fit_mode = step.mode if step.in_fit else None
-                placed.append((self._tally_for(step, route), route, fit_mode, intervals))
+        steps = [step for step in steps if step.pieces]
+        if not steps:
+            return
+        intervals = Intervals.of([piece for step in steps for piece in step.pieces])
+        edges = list(accumulate((step.size - len(step.pieces) for step in steps), initial=0))
+        faults = np.maximum.reduceat(intervals.faults, edges[:-1]).tolist()
+        places = map(self._place, steps, routes.of(intervals, pairwise(edges)), faults)
 
-        for (tally, route, fit_mode), group in groupby(placed, key=lambda item: item[:3]):
-            alike = [intervals for *_, intervals in group]
-            seconds = route.seconds(alike)
-            tally.add(route, alike, seconds)
+        first = 0
+        for place, alike in groupby(places):
+            last = first + len(list(alike))
+            part, first = intervals.part(edges[first], edges[last]), last
+            if place is None:
+                continue
+            tally, route, fit_mode = place
+            seconds = route.seconds(part)
+            tally.add(route, part, seconds)
             for (mode, phase), span in PHASE_SPANS.items():
                 if mode == fit_mode and (figure := Figure("phase", phase)) in route.figures:
                     lifecycle.add(span, seconds[:, route.figures.index(figure)].tolist())
 
     def clear(self) -> None:
         self.series.clear()
+        self.laps.clear()
         self.losses = Losses()
 
     def best(self, mode: Mode) -> Series | None:
@@ -69,6 +74,18 @@ class History:
             key=lambda series: (series.timed.steps > 0, series.shown.latest[-1].ends[-1]),
             default=None,
         )
+
+    def _place(
+        self, step: Step, route: Route, fault: int
+    ) -> tuple[Tally, Route, Mode | None] | None:
+        """Where a step is counted, and its mode if it is part of a fit."""
+        if not route.ran_model:  # it is another model's step, or one that has no markers
+            return None
+        if fault:
+            self.losses.steps[Fault(fault)] += 1
+            self.losses.spoilt += step.size
+            return None
+        return self._tally_for(step, route), route, step.mode if step.in_fit else None
 
     def _tally_for(self, step: Step, route: Route) -> Tally:
         mode: Mode = step.mode or ("train" if route.has_backward else "predict")

@@ -1,14 +1,14 @@
-"""A step's records as intervals on one timeline, be it the host's or a GPU's."""
+"""Steps' records as intervals on one timeline, be it the host's or a GPU's."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from layerclock._results.sites import Fault
-from layerclock._results.steps import Records, Step
+from layerclock._results.steps import Records, join
 
 Nanoseconds = NDArray[np.int64]
 
@@ -19,26 +19,34 @@ class Intervals(NamedTuple):
     sites: NDArray[np.int32]
     sources: NDArray[np.int32]
     streams: NDArray[np.int32]  # of the marker that ends each; 0 is the host
+    faults: NDArray[np.int32]  # of either marker
     starts: Nanoseconds
     ends: Nanoseconds
     host_starts: Nanoseconds  # when the host queued those markers
     host_ends: Nanoseconds
 
     @classmethod
-    def of(cls, step: Step) -> Intervals:
-        columns = [_columns(piece) for piece in step.pieces]
-        return cls._make(map(np.concatenate, zip(*columns, strict=True)))
+    def of(cls, pieces: Sequence[Records]) -> Intervals:
+        """A piece has one interval fewer than it has records."""
+        records = join(pieces)
+        opening = np.delete(np.arange(len(records)), np.cumsum(list(map(len, pieces))) - 1)
+        closing = opening + 1
+        host = times = records["time"]
+        if records["stream"].any():
+            times = np.concatenate(list(map(_times_reached, pieces)))
+        return cls(
+            sites=records["site"][opening],
+            sources=records["source"][opening],
+            streams=records["stream"][closing],
+            faults=np.maximum(records["fault"][opening], records["fault"][closing]),
+            starts=times[opening],
+            ends=times[closing],
+            host_starts=host[opening],
+            host_ends=host[closing],
+        )
 
-
-def fault_in(step: Step) -> Fault:
-    return Fault(max(int(piece["fault"].max()) for piece in step.pieces))
-
-
-def _columns(piece: Records) -> tuple[NDArray[Any], ...]:
-    host, streams = piece["time"], piece["stream"]
-    times = _times_reached(piece) if streams.any() else host
-    heads = piece["site"][:-1], piece["source"][:-1]
-    return *heads, streams[1:], times[:-1], times[1:], host[:-1], host[1:]
+    def part(self, start: int, stop: int) -> Intervals:
+        return Intervals._make([column[start:stop].copy() for column in self])
 
 
 def _times_reached(piece: Records) -> Nanoseconds:

@@ -13,11 +13,11 @@ from layerclock._results.callback_times import CallbackTimes
 from layerclock._results.history import History
 from layerclock._results.lifecycle import LifecycleRecorder
 from layerclock._results.sites import Signal, Site
-from layerclock._results.steps import Records, StepCutter
+from layerclock._results.steps import Records, StepCutter, select
 from layerclock._results.tally import Routes
 
 # Reading in large batches is cheap, and most records and CUDA events stay free for a long step.
-_READ_EVERY = _core.MAX_EVENTS // 16
+_READ_EVERY = _core.MAX_EVENTS // 4
 _POLL_SECONDS = 0.001
 
 _lock = threading.RLock()
@@ -37,6 +37,8 @@ class Journal:
         self._routes = Routes(self.sites)
         self._cutter = StepCutter()
         self._history = History()
+        self.laps = self._history.laps
+        self.warm_ups = 0  # those that Python has signalled
         with _lock:
             collect()
             self.channel = next(_channels)
@@ -53,6 +55,7 @@ class Journal:
         return number
 
     def signal(self, signal: Signal, lane: int = 0) -> None:
+        self.warm_ups += signal is Signal.WARM_UP
         _core.write((self.channel, signal, 0), lane)
 
     def snapshot(self) -> History:
@@ -77,9 +80,13 @@ class Journal:
 
     def take(self, records: Records, lost: int) -> None:
         """Read this model's records among `records`, which follow a gap of `lost` records."""
-        records = records[records["channel"] == self.channel]
+        records = select(records, records["channel"] == self.channel)
         if lost and (len(records) or self._cutter.busy):
             self._cutter.lose(lost)
+            self.laps.lose()
+        if (is_lap := records["site"] <= Signal.LAP_BEGIN).any():
+            self.laps.feed(select(records, is_lap))
+            records = select(records, ~is_lap)
         if len(records):
             self._history.add(self._cutter.feed(records), self._routes, self.lifecycle)
 
@@ -108,7 +115,6 @@ def collect_all() -> None:
         collect()
 
 
-def collect_if_due() -> None:
-    """Call this between steps, often enough that the recorder does not fill up."""
-    if _core.position() - _position >= _READ_EVERY:
-        collect()
+def collection_is_due() -> bool:
+    """Ask this between steps, often enough that the recorder does not fill up."""
+    return _core.position() - _position >= _READ_EVERY

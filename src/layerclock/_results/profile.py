@@ -116,6 +116,7 @@ class Profile:
     layers: tuple[Row, ...]
     lifecycle: Lifecycle
     events: tuple[Event, ...]
+    overhead: float | None  # a timed step over an untimed one
     warmup: int
     dropped: int
     notes: tuple[str, ...]
@@ -123,6 +124,8 @@ class Profile:
     _outside_host: Mapping[str | None, Timing]
     _lead: Timing | None  # of the host over the GPU
     _epoch_callbacks: Timing | None
+    _every: int
+    _overhead_laps: int
     _warmup_seconds: float
     _only_warmup: bool
     _steps_are_calls: bool

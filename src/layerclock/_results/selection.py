@@ -13,12 +13,14 @@ from layerclock._errors import suggest
 
 def positive_or_none(name: str, value: Any) -> int | None:
     """Check an argument that is a count of at least 1, or None for no limit."""
-    if value is None:
-        return None
+    return None if value is None else _positive(name, value, "Pass None for no limit.")
+
+
+def _positive(name: str, value: Any, remedy: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number or None, not {value!r}.")
+        raise TypeError(f"{name} must be a whole number, not {value!r}. {remedy}")
     if value < 1:
-        raise ValueError(f"{name} must be 1 or more, not {value}. Pass None for no limit.")
+        raise ValueError(f"{name} must be 1 or more, not {value}. {remedy}")
     return operator.index(value)
 
 
@@ -43,13 +45,17 @@ def _matches(path: str, pattern: str) -> bool:
 class Selection:
     depth: int | None = None
     patterns: tuple[str, ...] = ()
+    every: int = 1
 
     @classmethod
-    def parse(cls, depth: int | None, only: str | Iterable[str] | None) -> Selection:
+    def parse(cls, every: int, depth: int | None, only: str | Iterable[str] | None) -> Selection:
         """Check the arguments of `instrument`."""
-        depth = positive_or_none("depth", depth)
+        every, depth = (
+            _positive("every", every, "Pass 1 to time every step."),
+            positive_or_none("depth", depth),
+        )
         if only is None:
-            return cls(depth)
+            return cls(depth, every=every)
         several = isinstance(only, Iterable) and not isinstance(only, str)
         patterns: tuple[Any, ...] = tuple(only) if several else (only,)
         if not all(isinstance(pattern, str) for pattern in patterns):
@@ -59,7 +65,7 @@ class Selection:
             )
         if not patterns:
             raise ValueError("only is empty, so nothing would be timed. Pass None for all layers.")
-        return cls(depth, patterns)
+        return cls(depth, patterns, every)
 
     def includes(self, path: str) -> bool:
         return self._reaches(path) and (

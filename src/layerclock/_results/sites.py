@@ -57,6 +57,14 @@ class Signal(IntEnum):
     REGION = -8  # a region or a recomputation, which joins the nearest call; tag 1 if backward
     PAUSE = -9
 
+    # With `every`, the regions between these two belong to a call that is not timed.
+    SKIP_BEGIN = -10
+    SKIP_END = -11
+
+    # Around a step, timed or not, to compare the two. They have a `lap_tag`, and cut nothing.
+    LAP_BEGIN = -12
+    LAP_END = -13
+
 
 class Fault(IntEnum):
     """Why a marker on a GPU has no device time. The values are the recorder's."""

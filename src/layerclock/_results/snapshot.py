@@ -12,6 +12,7 @@ from layerclock._results.intervals import Intervals
 from layerclock._results.journal import Journal
 from layerclock._results.merging import straggler_of
 from layerclock._results.profile import Event, Phases, Profile, Row, Timing
+from layerclock._results.sampling import Overhead
 from layerclock._results.sites import MODES, PHASES, Clock, Mode, Phase, Shape, Site
 from layerclock._results.tally import LEAD, Figure, Tally
 
@@ -40,6 +41,7 @@ def take_snapshot(
     model: str,
     layers: Sequence[LayerFacts],
     notes: Sequence[str] = (),
+    every: int = 1,
     gpus: Mapping[int, str] = MappingProxyType({}),
 ) -> Profile:
     """There is a journal for each replica. The first also holds what they have in common.
@@ -50,11 +52,15 @@ def take_snapshot(
     mode = _choose(histories[0], mode, model, notes)
     lifecycle, callbacks = journals[0].lifecycle.snapshot(), journals[0].callbacks.timings()
 
+    def overhead_of(series: Series) -> Overhead | None:
+        since = int(series.shown.latest[0].host_starts[0])
+        return histories[0].laps.overhead(series.mode, since)
+
     def profile_of(journal: Journal, device: str, history: History) -> Profile | None:
         series = history.best(mode)
         if series is None:
             return None
-        tally = series.shown
+        tally, overhead = series.shown, overhead_of(series)
         timings = tally.statistics.timings()
         paths = {layer.number: layer.path for layer in layers}
         rows = [_row(layer, series, timings) for layer in _execution_order(layers, tally)]
@@ -76,6 +82,7 @@ def take_snapshot(
                 for number, step in enumerate(tally.latest, tally.steps - len(tally.latest))
                 for event in _events(number, step, journal.sites, paths)
             ),
+            overhead=overhead.ratio if overhead else None,
             warmup=series.warm_up.steps,
             dropped=history.losses.records,
             notes=(*_series_notes(series, history, bool(layers)), *history.losses.notes(), *notes),
@@ -83,6 +90,8 @@ def take_snapshot(
             _outside_host=_outside(timings, host=True),
             _lead=timings.get(LEAD),
             _epoch_callbacks=callbacks.get((mode, "epoch")),
+            _every=every,
+            _overhead_laps=overhead.laps if overhead else 0,
             _warmup_seconds=series.warm_up.statistics.total(Figure("step")),
             _only_warmup=not series.timed.steps,
             _steps_are_calls=series.of_calls,

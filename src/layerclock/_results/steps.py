@@ -20,6 +20,16 @@ MAX_WAITING_CALLS = 2048
 MAX_WAITING_RECORDS = 2**19
 
 
+def select(records: Records, wanted: NDArray[np.bool_]) -> Records:
+    """`records[wanted]`, which NumPy would copy field by field."""
+    return records if wanted.all() else records.compress(wanted)
+
+
+def join(pieces: Sequence[Records]) -> Records:
+    """`np.concatenate`, which would compare the fields of every piece."""
+    return np.frombuffer(b"".join([piece.tobytes() for piece in pieces]), pieces[0].dtype)
+
+
 @dataclass(eq=False)
 class Step:
     """The records of a step, in pieces. A piece's last record only says when the piece ended."""
@@ -48,6 +58,7 @@ class _Lane:
     unread: Records | None = None  # the records since the last signal
     last_call: Step | None = None  # of the model, in the user's own loop
     next_call: Step | None = None  # holds the regions that came before it
+    skipping: bool = False  # the last call is not timed, and has not had its backward pass
 
 
 class StepCutter:
@@ -68,9 +79,9 @@ class StepCutter:
         is_warm_up = records["site"] == Signal.WARM_UP
         if is_warm_up.any():
             self._warm_ups.extend(np.sort(records["time"][is_warm_up]).tolist())
-            records = records[~is_warm_up]
+            records = select(records, ~is_warm_up)
         for lane in np.unique(records["lane"]).tolist():
-            self._read_lane(lane, records[records["lane"] == lane])
+            self._read_lane(lane, select(records, records["lane"] == lane))
         self._limit_waiting()
         finished, self._finished = self._finished, []
         return finished
@@ -98,20 +109,19 @@ class StepCutter:
     def _read_lane(self, number: int, records: Records) -> None:
         lane = self._lanes.pop(number, None) or _Lane()
         if lane.unread is not None:
-            records = np.concatenate([lane.unread, records])
+            records = join([lane.unread, records])
         (positions,) = np.nonzero(records["site"] < 0)
+        signals, tags = (records[name][positions].tolist() for name in ("site", "tag"))
         times = records["time"]
         start = 0
-        for end, (_, _, signal, tag, *_) in zip(
-            positions.tolist(), records[positions].tolist(), strict=True
-        ):
+        for end, signal, tag in zip(positions.tolist(), signals, tags, strict=True):
             if lane.step is not None and end > start:
                 warm_up = self._saw_warm_up(int(times[start]), int(times[end]))
                 lane.step.extend([records[start : end + 1]], warm_up)
             self._obey(lane, signal, (number, tag))
             start = end + 1
         lane.unread = records[start:] if lane.step else None
-        if lane.step or lane.next_call or lane.last_call in self._waiting:
+        if lane.step or lane.next_call or lane.skipping or lane.last_call in self._waiting:
             self._lanes[number] = lane
         if len(self._lanes) > 2 * MAX_WAITING_CALLS:  # threads come and go
             self._lanes = {
@@ -148,11 +158,15 @@ class StepCutter:
                 lane.ended, lane.step.in_fit = step, step.in_fit
         elif signal == Signal.CALL_BEGIN:
             lane.step = lane.last_call = self._begin_call(key, lane.next_call or Step(mode=None))
-            lane.next_call = None
+            lane.next_call, lane.skipping = None, False
         elif signal == Signal.CALL_RESUME:
             lane.step = self._resume_call(key)
         elif signal == Signal.REGION:
-            lane.step = self._host_of_region(lane, backward=bool(key[1]))
+            lane.step = None if lane.skipping else self._host_of_region(lane, bool(key[1]))
+        elif signal == Signal.SKIP_BEGIN:
+            lane.last_call, lane.next_call, lane.skipping = None, None, True
+        elif signal == Signal.SKIP_END:
+            lane.skipping = False
         elif signal == Signal.ABORT:
             lane.next_call = None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +50,8 @@ class Route:
                 terms.setdefault(figure, []).append(position)
         self.figures = list(terms)
         self._positions = np.concatenate(list(terms.values()))
-        self._offsets = np.cumsum([0, *map(len, terms.values())])[:-1]
+        self._last_terms = np.cumsum(list(map(len, terms.values()))) - 1
+        self.length = len(sites)
 
         streams = list(zip(sites, intervals.streams.tolist(), strict=True))
         self.streams = {stream for site, stream in streams if stream and site.in_model}
@@ -67,17 +68,20 @@ class Route:
         witness = max(range(len(sites)), key=lambda i: (sites[i].in_model, bool(sites[i].layers)))
         self.execution: Execution = EXECUTIONS[int(intervals.sources[witness])]
 
-    def seconds(self, steps: Sequence[Intervals]) -> NDArray[np.float64]:
-        """A row for each step, and a column for each of `figures`."""
-        columns = [self._add_up([step.ends - step.starts for step in steps])]
+    def seconds(self, steps: Intervals) -> NDArray[np.float64]:
+        """A row for each of some steps that took this route, and a column for each figure."""
+        columns = [self._add_up(steps.ends - steps.starts)]
         if self.streams:
-            columns.append(self._add_up([step.host_ends - step.host_starts for step in steps]))
-            leads = np.stack([step.ends - step.host_ends for step in steps])[:, self._in_model]
+            columns.append(self._add_up(steps.host_ends - steps.host_starts))
+            leads = (steps.ends - steps.host_ends).reshape(-1, self.length)[:, self._in_model]
             columns.append(np.median(leads, axis=1, keepdims=True))
         return np.hstack(columns) / 1e9
 
-    def _add_up(self, lengths: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
-        return np.add.reduceat(np.stack(lengths)[:, self._positions], self._offsets, axis=1)
+    def _add_up(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+        """As a running total is cheaper than a sum for each figure, take differences of that."""
+        terms = lengths.reshape(-1, self.length).take(self._positions, axis=1)
+        totals: NDArray[np.int64] = terms.cumsum(axis=1).take(self._last_terms, axis=1)
+        return np.diff(totals, prepend=0)
 
 
 class Routes:
@@ -89,13 +93,16 @@ class Routes:
         self._sites = sites
         self._routes: dict[bytes, Route] = {}
 
-    def of(self, intervals: Intervals) -> Route:
-        key = intervals.sites.tobytes() + intervals.sources.tobytes() + intervals.streams.tobytes()
-        if key not in self._routes:
-            if len(self._routes) >= self._KEPT:
-                del self._routes[next(iter(self._routes))]
-            self._routes[key] = Route(intervals, self._sites)
-        return self._routes[key]
+    def of(self, steps: Intervals, bounds: Iterable[tuple[int, int]]) -> Iterator[Route]:
+        """The route of each step, given where it starts and stops in `steps`."""
+        turns = steps.sites.astype(np.int64) << 32 | steps.streams << 2 | steps.sources
+        for start, stop in bounds:
+            key = turns[start:stop].tobytes()
+            if key not in self._routes:
+                if len(self._routes) >= self._KEPT:
+                    del self._routes[next(iter(self._routes))]
+                self._routes[key] = Route(steps.part(start, stop), self._sites)
+            yield self._routes[key]
 
 
 class Tally:
@@ -110,11 +117,13 @@ class Tally:
         self.gpu_layers: set[int] = set()
         self.latest: deque[Intervals] = deque(maxlen=LATEST_STEPS)
 
-    def add(self, route: Route, steps: Sequence[Intervals], seconds: NDArray[np.float64]) -> None:
+    def add(self, route: Route, steps: Intervals, seconds: NDArray[np.float64]) -> None:
+        count, length = len(seconds), route.length
         self.statistics.add(route.figures, seconds)
-        self.steps += len(steps)
-        self.calls.update({layer: calls * len(steps) for layer, calls in route.calls.items()})
-        self.batch_shapes[route.batch_shape] += len(steps)
+        self.steps += count
+        self.calls.update({layer: calls * count for layer, calls in route.calls.items()})
+        self.batch_shapes[route.batch_shape] += count
         self.streams |= route.streams
         self.gpu_layers |= route.gpu_layers
-        self.latest.extend(steps)
+        latest = range(count)[-LATEST_STEPS:]
+        self.latest.extend(steps.part(i * length, (i + 1) * length) for i in latest)

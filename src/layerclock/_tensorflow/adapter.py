@@ -15,6 +15,7 @@ from layerclock._results.selection import Selection
 from layerclock._results.sites import Mode
 from layerclock._results.snapshot import take_snapshot
 from layerclock._tensorflow import (
+    families,
     gpus,
     gradient_hooks,
     keras_hooks,
@@ -28,7 +29,7 @@ from layerclock._tensorflow import (
 )
 from layerclock._tensorflow.frames import Frame, Kind
 from layerclock._tensorflow.layer_tree import LayerTree
-from layerclock._tensorflow.scopes import Inside, Region
+from layerclock._tensorflow.scopes import Inside, Region, StepStart
 from layerclock._tensorflow.session import Session, sessions
 
 _HOOKS = (
@@ -70,7 +71,7 @@ def instrument(model: Any, selection: Selection) -> None:
         previous = sessions.get(id(model))
         sessions[id(model)] = session
         if previous is not None:
-            twins.discard(previous)
+            families.discard(previous)
             session.replaced_step_functions = previous.has_seeded_ops
             session.fitting = previous.fitting
             return
@@ -103,6 +104,7 @@ def report(model: Any, mode: Mode | None) -> Profile:
         model=model.name,
         layers=session.tree.facts(),
         notes=[*session.notices, *complaints],
+        every=session.selection.every,
         gpus=gpus.stream_names,
     )
 
@@ -122,7 +124,7 @@ def remove(model: Any) -> None:
 def open_scope(region: str | None) -> Inside:
     if not sessions:
         return Inside(None)
-    return Inside(Frame(Kind.GROUP)) if region is None else Region(region)
+    return StepStart(Frame(Kind.GROUP)) if region is None else Region(region)
 
 
 def _is_built(model: Any) -> bool:
@@ -142,7 +144,7 @@ def _forget(model_id: int) -> Session | None:
     with _lock:
         session = sessions.pop(model_id, None)
         if session is not None:
-            twins.discard(session)
+            families.discard(session)
             _finalizers.pop(model_id).detach()
             if not _finalizers:
                 _hooks.close()

@@ -6,18 +6,18 @@ import itertools
 import threading
 import weakref
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import tensorflow as tf
 
 from layerclock import _core
 from layerclock._results import journal
 from layerclock._tensorflow import gpus, private_tf
-from layerclock._tensorflow.frames import NOWHERE, Frame, Visit
-from layerclock._tensorflow.session import Standings, guarded, locate, note_output
+from layerclock._tensorflow.frames import NOWHERE, Frame, Place, Visit
+from layerclock._tensorflow.session import Session, Standings, Track, guarded, locate, note_output
 from layerclock._tensorflow.stamps import stamps_for_move
 
 if TYPE_CHECKING:
@@ -51,6 +51,8 @@ class EagerCursor(Cursor):
         super().__init__()
         self.lane = next(_lanes) % _core.MAX_LANE + 1
         self.standings: Standings = {}
+        self.skipping: weakref.WeakSet[Session] = weakref.WeakSet()  # their last call is untimed
+        self.untimed_call: tuple[str, Frame] | None = None  # of the function that ran last
 
     @cached_property
     def gpu_pen(self) -> gpus.GpuPen | None:
@@ -61,21 +63,42 @@ class EagerCursor(Cursor):
         """What a twin's markers need in order to write to this lane."""
         return tf.constant(self.lane, tf.int32)
 
+    @cached_property
+    def off_token(self) -> Any:
+        return tf.constant(_core.OFF_LANE, tf.int32)
+
     @guarded
     def move(self, visit: Visit, failed: bool = False) -> None:
-        self.visit = visit
-        old, self.standings = self.standings, locate(visit.place)
-        entered = visit.place[-1] if visit.enters else None
+        left, self.visit = self.visit.place, visit
+        self.standings, stamps = self._work_out(left, visit, failed)
         if self.gpu_pen:
-            self.gpu_pen.move(old, self.standings, entered, failed)
-        elif stamps := stamps_for_move(old, self.standings, entered, failed):
-            _core.write(stamps, self.lane)
-        self.collect_if_between_steps()
+            self.gpu_pen.move(self.standings, stamps)
+        else:
+            for own in stamps.values():
+                _core.write(own, self.lane)
+        if journal.collection_is_due():
+            self.collect_if_between_steps()
+
+    def _work_out(
+        self, left: Place, visit: Visit, failed: bool
+    ) -> tuple[Standings, dict[Track, list[int]]]:
+        place = visit.place
+        known = (place or left)[0].moves if place or left else None
+        key = (left, place, visit.enters, failed)
+        if known and (move := known.get(key)):
+            return cast("tuple[Standings, dict[Track, list[int]]]", move)
+        new = locate(place)
+        stamps = stamps_for_move(self.standings, new, place[-1] if visit.enters else None, failed)
+        lasting = known is not None and all(frame.moves is known for frame in left + place)
+        # After Ctrl-C, the standings may not be those of the place that is left.
+        if known is not None and lasting and self.standings == locate(left):
+            known[key] = new, stamps
+        return new, stamps
 
     @guarded
     def collect_if_between_steps(self) -> None:
-        if not any(standing.in_step for standing in self.standings.values()):
-            journal.collect_if_due()
+        if journal.collection_is_due() and not any(at.in_step for at in self.standings.values()):
+            journal.collect()
 
     def produced(self, visit: Visit, results: list[Any]) -> None:
         if visit.enters:
@@ -162,12 +185,11 @@ def adopting(cursor: Cursor) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def lane_lent_to_twin() -> Iterator[None]:
+def lend_lane_to_twin(function: Callable[..., Any], *args: Any) -> Any:
     """A `tf.py_function` may run on this very thread, and must not write between the markers."""
     cursor = _thread.cursor
     try:
         _thread.cursor = None
-        yield
+        return function(*args)
     finally:
         _thread.cursor = cursor

@@ -22,12 +22,13 @@ class Kind(Enum):
     PHASE = auto()
     REGION = auto()
     VECTORISED = auto()  # TensorFlow replaces the ops traced here with others, which have no labels
+    UNTIMED = auto()  # a step that `every` leaves out, where there would be no other frame
     LAYER = auto()  # a call of a layer, be it a whole model
 
 
 @dataclass(eq=False, slots=True)
 class Frame:
-    """One call. It says nothing of settings, so a trace stays good when those change."""
+    """One call. A traced one says nothing of settings, so a trace stays good when those change."""
 
     kind: Kind
     subject: weakref.ref[Any] | None = None
@@ -41,6 +42,9 @@ class Frame:
     output_shape: Shape | tuple[Shape | None, ...] | None = None
     backward: bool = False
     recomputed: bool = False  # called by a gradient function, as `recompute_grad` does
+    untimed: tuple[Any, ...] = ()  # the sessions that leave this step out
+    # For a frame that is entered again in every step: where moves among such frames are kept.
+    moves: dict[Any, Any] | None = None
     serial: int = field(default_factory=_serials.__next__)  # shared with the mirror
     _mirror: Frame | None = None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -14,9 +14,7 @@ from layerclock import _core
 from layerclock._errors import LayerclockError
 from layerclock._results.sites import Signal
 from layerclock._tensorflow import op_library, private_tf
-from layerclock._tensorflow.frames import Frame
 from layerclock._tensorflow.session import Standings, Track
-from layerclock._tensorflow.stamps import stamps_for_move
 
 stream_names: dict[int, str] = {}
 _lending = threading.Lock()
@@ -73,6 +71,11 @@ class Gpu:
             self.shared = len(self._lanes) > 1
             _core.lend(stream, lane, self.shared)
 
+    def lend(self, lane: int) -> None:
+        """Give a lane to the markers that cannot read their token."""
+        with _lending:
+            _core.lend(self._stream, lane, self.shared)
+
     def release(self, lane: int) -> None:
         with _lending:
             self._lanes.discard(lane)
@@ -126,20 +129,21 @@ class GpuPen:
         if gpu := next(filter(None, map(gpu_of, devices)), None):
             self._gpus |= {track: gpu for track in self._gpus if len(track.session.tracks) == 1}
 
-    def move(self, old: Standings, new: Standings, entered: Frame | None, failed: bool) -> None:
-        gpus = {t: self._gpus[t] if t in self._gpus else home_of(t) for t in old | new}
+    def move(self, new: Standings, stamps: Mapping[Track, list[int]]) -> None:
+        gpus = self._gpus | {track: home_of(track) for track in new if track not in self._gpus}
         self._hold_only(gpus.values())
-        for track, gpu in gpus.items():
-            before, after = ({track: at[track]} if track in at else {} for at in (old, new))
-            self._write(stamps_for_move(before, after, entered, failed), gpu)
+        for track, own in stamps.items():
+            self._write(own, gpus.get(track))
         self._gpus = {track: gpus[track] for track in new}
         self._hold_only(self._gpus.values())
 
     @contextmanager
-    def lending(self, homes: dict[Track, Gpu | None]) -> Iterator[None]:
+    def lending(self, homes: dict[Track, Gpu | None], off: bool) -> Iterator[None]:
         """Give this thread's lane to the markers of a compiled function, which cannot read it."""
         try:
             self._hold_only([*self._gpus.values(), *homes.values()])
+            for home in filter(None, homes.values()):
+                home.lend(_core.OFF_LANE if off else self._lane)
             yield
         finally:
             for track, gpu in homes.items():
@@ -149,8 +153,7 @@ class GpuPen:
             self._hold_only(self._gpus.values())
 
     def _write(self, stamps: list[int], gpu: Gpu | None) -> None:
-        if stamps:
-            _core.write(stamps, self._lane, gpu.stream if gpu else 0)
+        _core.write(stamps, self._lane, gpu.stream if gpu else 0)
 
     def _hold_only(self, gpus: Iterable[Gpu | None]) -> None:
         wanted = {gpu for gpu in gpus if gpu}

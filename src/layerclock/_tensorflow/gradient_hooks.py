@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from layerclock._tensorflow import op_labels, private_tf
-from layerclock._tensorflow.cursor import Cursor, current_cursor, labels_of
+from layerclock._tensorflow import op_labels, private_tf, turns
+from layerclock._tensorflow.cursor import Cursor, EagerCursor, current_cursor, labels_of
 from layerclock._tensorflow.frames import NOWHERE, Frame, Kind, Visit, nest
 from layerclock._tensorflow.patching import Function
 from layerclock._tensorflow.scopes import Inside
@@ -38,12 +38,22 @@ def _record_function(
 ) -> Any:
     """Custom gradients, variable reads and calls of traced functions reach the tape this way."""
     if private_tf.tape_is_active():
-        visit, unlabelled = current_cursor().visit, backward_function
+        visit, unlabelled = _visit_that_made(op_type), backward_function
 
         def backward_function(*gradients: Any) -> Any:
             return _differentiate(visit, unlabelled, *gradients)
 
     return original(op_type, output_tensors, input_tensors, backward_function, *args, **kwargs)
+
+
+def _visit_that_made(op_type: str) -> Visit:
+    """If a function has just run untimed, so must its gradient, whatever runs in between."""
+    cursor = current_cursor()
+    if isinstance(cursor, EagerCursor) and cursor.untimed_call:
+        (name, frame), cursor.untimed_call = cursor.untimed_call, None
+        if name == op_type:
+            return Visit.next((*cursor.visit.place, frame), cursor.within)
+    return cursor.visit
 
 
 class BackwardPass:
@@ -93,6 +103,8 @@ def _run_backward_pass(original: Function, /, *args: Any, **kwargs: Any) -> Any:
             return original(*args, **kwargs)
         finally:
             cursor.backward_pass = outer
+            if isinstance(cursor, EagerCursor):
+                turns.passed_backward(cursor)
 
 
 def _differentiate(forward: Visit, gradient_function: Function, *args: Any) -> Any:

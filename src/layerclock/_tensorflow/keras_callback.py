@@ -22,6 +22,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
 
     Args:
         steps: `(start, stop)` times only those batches, counted from 0 across the epochs.
+        every: As for `instrument`.
         depth: As for `instrument`.
         only: As for `instrument`.
     """
@@ -30,12 +31,13 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self,
         *,
         steps: tuple[int, int] | None = None,
+        every: int = 1,
         depth: int | None = None,
         only: str | Iterable[str] | None = None,
     ) -> None:
         super().__init__()
         self._window = window_or_none(steps)
-        self._watch = Watch(Selection.parse(depth, only))
+        self._watch = Watch(Selection.parse(every, depth, only))
         self._mode: Mode | None = None  # of the loop that it was passed to
         self._steps_done = self._batch = 0
 

@@ -15,11 +15,13 @@ import keras
 
 from layerclock._results.sites import MODES, Mode
 from layerclock._tensorflow import private_keras
+from layerclock._tensorflow.cursor import EagerCursor, current_cursor
 from layerclock._tensorflow.frames import Frame, Kind
 from layerclock._tensorflow.lifecycle_hooks import BATCH_SPANS
 from layerclock._tensorflow.patching import Function, patch, wrap
 from layerclock._tensorflow.scopes import Inside, LayerCall, first_shape
 from layerclock._tensorflow.session import sessions
+from layerclock._tensorflow.turns import Turn, needs_turn
 
 # The ids of the models whose step function is being made.
 _making: set[int] = set()
@@ -88,10 +90,32 @@ def _make_run(mode: Mode, original: Function, model: Any, /, *args: Any, **kwarg
 
 
 def _run(model: weakref.ref[Any], mode: Mode, original: Function, /, *args: Any) -> Any:
-    session = sessions.get(id(model()))
+    session, cursor = sessions.get(id(model())), current_cursor()
     in_fit = session is not None and session.journal.lifecycle.is_open(BATCH_SPANS.get(mode, ""))
-    with Inside(Frame(Kind.RUN, model, mode, in_fit)):
-        return original(*args)
+    if session is None or not isinstance(cursor, EagerCursor):
+        with Inside(Frame(Kind.RUN, model, mode, in_fit)):
+            return original(*args)
+    if session.selection.every == 1 or not needs_turn(session, cursor):
+        with Inside(session.lasting_frame(Kind.RUN, mode=mode, in_fit=in_fit)):
+            return original(*args)
+
+    turn, failed, outer = Turn(session, cursor, id(original), mode), True, cursor.visit
+    turn.begin()
+    try:
+        if turn.timed or session.has_seeded_ops or outer.place:
+            untimed = () if turn.timed else (session,)
+            with Inside(session.lasting_frame(Kind.RUN, mode=mode, in_fit=in_fit, untimed=untimed)):
+                result = original(*args)
+        else:  # no model is in a step before or after this move, so there is nothing to work out
+            try:
+                cursor.visit = session.untimed_visit
+                result = original(*args)
+            finally:
+                cursor.visit = outer
+        failed = False
+    finally:
+        turn.end(failed)
+    return result
 
 
 def _make_single_step(original: Function, model: Any, step: Function) -> Any:
@@ -102,7 +126,14 @@ def _make_single_step(original: Function, model: Any, step: Function) -> Any:
 
 
 def _step(model: weakref.ref[Any], original: Function, data: Any) -> Any:
-    with Inside(Frame(Kind.STEP, model, input_shape=first_shape(data))):
+    session, cursor = sessions.get(id(model())), current_cursor()
+    if session is None or not isinstance(cursor, EagerCursor):
+        frame = Frame(Kind.STEP, model, input_shape=first_shape(data))
+    elif cursor.visit is session.untimed_visit:
+        return original(data)
+    else:
+        frame = session.lasting_frame(Kind.STEP, input_shape=first_shape(data))
+    with Inside(frame):
         return original(data)
 
 

@@ -14,6 +14,7 @@ from layerclock._tensorflow import op_labels, private_keras
 from layerclock._tensorflow.cursor import EagerCursor, current_cursor, eager_cursor
 from layerclock._tensorflow.frames import Frame, Kind, Visit
 from layerclock._tensorflow.session import guarded, sessions
+from layerclock._tensorflow.turns import Turns, mode_by_tape
 
 # The kinds of frame whose own eager ops may be differentiated later.
 _DIFFERENTIABLE = (Kind.LAYER, Kind.PHASE, Kind.REGION)
@@ -33,7 +34,8 @@ class Inside:
         cursor = self._cursor = current_cursor()
         self._outer, self._labels_ops = cursor.visit.place, False
         try:
-            if frame.kind in _DIFFERENTIABLE and isinstance(cursor, EagerCursor):
+            differentiable = frame.kind in _DIFFERENTIABLE and frame.phase != "data"
+            if differentiable and isinstance(cursor, EagerCursor):
                 self._labels_ops = op_labels.start_labelling_eager_ops()
             self._visit = Visit.next((*self._outer, frame), cursor.within, enters=True)
             cursor.move(self._visit)
@@ -51,7 +53,43 @@ class Inside:
                 op_labels.stop_labelling_eager_ops()
 
 
-class LayerCall(Inside):
+class StepStart(Inside):
+    """A frame that may start a step of the user's own loop, which `every` may leave out."""
+
+    __slots__ = ("_turns",)
+
+    def __enter__(self) -> Any:
+        self._turns = _take_turns(self._frame) if self._frame else None
+        return super().__enter__()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+    ) -> None:
+        super().__exit__(kind, _, __)
+        if self._turns:
+            self._turns.end(failed=kind is not None)
+
+
+@guarded
+def _take_turns(frame: Frame) -> Turns | None:
+    if frame.subject is None:
+        starting = list(sessions.values())
+    elif session := sessions.get(id(frame.subject())):
+        starting = [session]
+    else:
+        return None
+    if not isinstance(cursor := current_cursor(), EagerCursor):
+        return None
+    if frame.recomputed:
+        frame.untimed = tuple(cursor.skipping)
+        return None
+    turns = Turns(starting, cursor, frame.kind, mode_by_tape() if frame.subject else None)
+    frame.untimed = turns.untimed
+    turns.begin()
+    return turns
+
+
+class LayerCall(StepStart):
     """The call of a layer or a module. The block sets `outputs`."""
 
     __slots__ = ("outputs",)

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from layerclock._errors import log
 from layerclock._results.journal import Journal
+from layerclock._results.sampling import Sampler
 from layerclock._results.selection import Selection
 from layerclock._tensorflow import private_tf
-from layerclock._tensorflow.frames import Frame, Kind, Place
+from layerclock._tensorflow.frames import Frame, Kind, Place, Visit
 from layerclock._tensorflow.layer_tree import LayerTree
 from layerclock._tensorflow.standing import Standing, standing_in
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+
+_MAX_LASTING_FRAMES = 64
 
 
 @dataclass(eq=False)
@@ -38,6 +41,10 @@ class Session:
         self.devices: tuple[str, ...] = ()  # of the replicas, under a strategy
         self.weights_device: str | None = None
         self.notices: list[str] = []
+        self.samplers: dict[Hashable, tuple[Sampler, int]] = {}
+        self.moves: dict[Any, Any] = {}
+        self._frames: dict[Hashable, Frame] = {}
+        self.untimed_visit = Visit((Frame(Kind.UNTIMED, untimed=(self,)),), ())
         self.trace_count = private_tf.trace_count()
         self.stopped = False
         self.replaced_step_functions = False
@@ -59,6 +66,17 @@ class Session:
         if len(devices) > len(self.devices):
             self.tracks += [Track(self, i) for i in range(len(self.tracks), len(devices))]
             self.devices = devices
+            self.moves.clear()
+
+    def lasting_frame(self, kind: Kind, **facts: Any) -> Frame:
+        """The same object in every step, so that the moves into it need working out only once."""
+        key = (kind, *facts.values())
+        frame = self._frames.get(key)
+        if frame is None:
+            frame = Frame(kind, self.tree.root.layer, **facts)
+            if len(self._frames) < _MAX_LASTING_FRAMES:  # every batch may have a new shape
+                frame.moves, self._frames[key] = self.moves, frame
+        return frame
 
     def complain(self, message: str) -> None:
         """Say something once now, and again in every report."""
@@ -84,10 +102,11 @@ def locate(place: Place) -> Standings:
         elif frame.subject and (session := sessions.get(id(frame.subject()))):
             concerned[session] = None
             session.spread_over(devices)
+    untimed = [session for frame in place for session in frame.untimed]
     return {
         track: standing
         for session in concerned
-        if not session.stopped
+        if not (session.stopped or session in untimed)
         for track in session.tracks
         if (standing := standing_in(session.tree, track.replica, place))
     }
@@ -111,6 +130,7 @@ def guarded(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
             for session in list(sessions.values()):
                 if not session.stopped:
                     session.stopped = True
+                    session.moves.clear()
                     session.complain(
                         f"Timing stopped after an internal error ({error!r}). Training is not "
                         "affected. Call instrument() again to resume."

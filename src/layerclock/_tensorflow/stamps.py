@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from layerclock._results.sites import Signal, Site, run_tag
 from layerclock._tensorflow.frames import Frame, Kind
-from layerclock._tensorflow.session import Standings
+from layerclock._tensorflow.session import Standings, Track
 from layerclock._tensorflow.standing import Standing
 
 
 def stamps_for_move(
     old: Standings, new: Standings, entered: Frame | None = None, failed: bool = False
-) -> list[int]:
+) -> dict[Track, list[int]]:
     """(channel, site, tag) triples, flattened. `entered` is a frame that starts with this move."""
-    stamps: list[int] = []
+    stamps: dict[Track, list[int]] = {}
     for track in old | new:
         before, after = old.get(track), new.get(track)
         pairs = _signals(before, after, entered, failed)
@@ -20,8 +20,9 @@ def stamps_for_move(
             site = _site(after, entered)
             if pairs or before is None or site != before.payer:
                 pairs.append((track.journal.number(site), 0))
-        for number, tag in pairs:
-            stamps += (track.journal.channel, int(number), tag)
+        if pairs:
+            channel = track.journal.channel
+            stamps[track] = [each for number, tag in pairs for each in (channel, int(number), tag)]
     return stamps
 
 

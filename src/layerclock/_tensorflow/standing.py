@@ -49,6 +49,8 @@ def standing_in(tree: LayerTree, replica: int, place: Place) -> Standing | None:
             standing.owner = standing.owner or (frame if subject is model else None)
         elif frame.kind is Kind.VECTORISED:
             standing.sealed = True
+        elif frame.kind is Kind.UNTIMED:
+            continue
         elif frame.kind is Kind.REPLICA:
             standing.sealed = frame.replica != replica
         elif not frame.backward and (subject is model or frame.kind is Kind.GROUP):

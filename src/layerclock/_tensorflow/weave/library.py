@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from layerclock._tensorflow import private_tf
 from layerclock._tensorflow.cursor import Labels, labels_of
-from layerclock._tensorflow.frames import Place
+from layerclock._tensorflow.frames import Frame, Place
 
 
 class Caller(NamedTuple):
@@ -73,10 +73,9 @@ class Library:
         graph = self.graph(name)
         return None if graph is None else labels_of.get(graph)
 
-    def survey(self) -> tuple[bool, set[int]]:
-        """Whether any of this has labels, and the ids of the layers and models that it calls."""
-        frames = {frame for name in self._graphs for at in self._own_places(name) for frame in at}
-        return bool(frames), {id(frame.subject()) for frame in frames if frame.subject}
+    def frames(self) -> set[Frame]:
+        """All that its ops are labelled with."""
+        return {frame for name in self._graphs for at in self._own_places(name) for frame in at}
 
     def places(self, name: str) -> Iterator[Place]:
         """The places that a function and its callees visit, each from its own top."""

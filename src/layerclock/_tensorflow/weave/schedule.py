@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain
 
 from layerclock._tensorflow.frames import Frame, Kind, Place
 from layerclock._tensorflow.session import Standings, locate, note_output
@@ -57,7 +58,7 @@ def _cut(
         stamps = stamps_for_move(segments[-1].standings, new, place[-1] if enters else None)
         if segments[-1].nodes and (stamps or cut):
             segments.append(Segment(new))
-        segments[-1].stamps += stamps
+        segments[-1].stamps += chain(*stamps.values())
         segments[-1].standings = new
         if enters:
             note_output(new, place[-1])

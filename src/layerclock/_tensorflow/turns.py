@@ -1,0 +1,108 @@
+"""With `every`, decide whether the step that starts now is timed, and measure it as a whole."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+
+from layerclock import _core
+from layerclock._results.sampling import Sampler, lap_tag
+from layerclock._results.sites import Mode, Signal
+from layerclock._tensorflow import gpus, private_tf
+from layerclock._tensorflow.cursor import EagerCursor
+from layerclock._tensorflow.session import Session, Track, guarded
+
+
+class Turn:
+    """One step of one model, between `begin` and `end`."""
+
+    __slots__ = ("_cursor", "_lap", "_sampler", "_session", "_stream", "_warm_ups", "timed")
+
+    def __init__(
+        self, session: Session, cursor: EagerCursor, loop: Hashable, mode: Mode | None
+    ) -> None:
+        """Each `loop`, such as a step function, has its steps counted apart."""
+        self._warm_ups = session.journal.warm_ups
+        if (loop, mode) not in session.samplers:
+            self._warm_ups = -1  # the first step is warm-up in any case
+            number = session.journal.laps.add_loop(mode)
+            session.samplers[loop, mode] = (Sampler(session.selection.every), number)
+        self._sampler, number = session.samplers[loop, mode]
+        self._session, self._cursor = session, cursor
+        self.timed, lap = self._sampler.next()
+        # Where markers stay in the untimed steps, comparing the two would hide their cost.
+        self._lap = lap_tag(number, self.timed) if lap and not session.has_seeded_ops else None
+        self._stream: int | None = None
+
+    def begin(self) -> None:
+        if self._lap is not None:
+            self._stream = _stream_of(self._session.tracks[0], self._cursor)
+            self._write(Signal.LAP_BEGIN)
+
+    def end(self, failed: bool) -> None:
+        if failed or self._session.journal.warm_ups != self._warm_ups:
+            if self.timed:
+                self._sampler.repeat()
+        elif self._lap is not None:
+            self._write(Signal.LAP_END)
+
+    def _write(self, signal: Signal) -> None:
+        if self._lap is not None and self._stream is not None:
+            stamp = (self._session.journal.channel, signal, self._lap)
+            _core.write(stamp, self._cursor.lane, self._stream)
+
+
+@guarded
+def _stream_of(track: Track, cursor: EagerCursor) -> int:
+    gpu = gpus.home_of(track) if cursor.gpu_pen else None
+    return gpu.stream if gpu else 0
+
+
+class Turns:
+    """The turns of all the models that start a step of the user's own loop here."""
+
+    def __init__(
+        self, sessions: Iterable[Session], cursor: EagerCursor, loop: Hashable, mode: Mode | None
+    ) -> None:
+        self._turns = {s: Turn(s, cursor, loop, mode) for s in sessions if needs_turn(s, cursor)}
+        self._cursor = cursor
+        self.untimed = tuple(s for s, turn in self._turns.items() if not turn.timed)
+
+    def begin(self) -> None:
+        for session, turn in self._turns.items():
+            if turn.timed:
+                self._cursor.skipping.discard(session)
+            else:
+                self._cursor.skipping.add(session)
+                signal_skip(session, self._cursor, Signal.SKIP_BEGIN)
+            turn.begin()
+
+    def end(self, failed: bool) -> None:
+        for turn in self._turns.values():
+            turn.end(failed)
+        self._cursor.collect_if_between_steps()
+
+
+def needs_turn(session: Session, cursor: EagerCursor) -> bool:
+    """False within a step of the model, as it has been decided whether that is timed."""
+    if session.selection.every == 1:
+        return False
+    for frame in cursor.visit.place:
+        if session in frame.untimed:
+            return False
+    standing = cursor.standings.get(session.tracks[0])
+    return standing is None or not standing.in_step
+
+
+def mode_by_tape() -> Mode:
+    return "train" if private_tf.tape_is_active() else "predict"
+
+
+def signal_skip(session: Session, cursor: EagerCursor, signal: Signal) -> None:
+    for track in session.tracks:
+        track.journal.signal(signal, cursor.lane)
+
+
+def passed_backward(cursor: EagerCursor) -> None:
+    """A region that comes after this belongs to the next step, which may be timed."""
+    for session in cursor.skipping:
+        signal_skip(session, cursor, Signal.SKIP_END)
