@@ -41,7 +41,7 @@ def profile_of(*launches, pause=0):
     script = GpuScript()
     for _ in range(5):
         script.gpu_step(*launches, pause=pause)
-        script.journal.callbacks.add(("train", "batch"), pause / 1e3)
+        script.journal.batches.add(("train", pause / 1e3, None))
     return script.profile()
 
 

@@ -9,7 +9,7 @@ import time
 import weakref
 
 from layerclock import _core
-from layerclock._results.callback_times import CallbackTimes
+from layerclock._results.batches import Batches
 from layerclock._results.history import History
 from layerclock._results.lifecycle import LifecycleRecorder
 from layerclock._results.sites import Signal, Site
@@ -32,7 +32,7 @@ class Journal:
     def __init__(self) -> None:
         self.sites: list[Site] = []
         self.lifecycle = LifecycleRecorder()
-        self.callbacks = CallbackTimes()
+        self.batches = Batches(self.lifecycle)
         self._numbers: dict[Site, int] = {}
         self._routes = Routes(self.sites)
         self._cutter = StepCutter()
@@ -73,8 +73,8 @@ class Journal:
             # One of these may be the first step, and then the next is not.
             self._history.add(self._cutter.waiting(), self._routes, self.lifecycle)
             self._history.clear()
+            self.batches.clear()
             self.lifecycle.clear()
-            self.callbacks.clear()
             self._cutter.forget_waiting()
             self._cutter.dropped = 0
 

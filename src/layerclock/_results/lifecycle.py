@@ -97,9 +97,6 @@ class LifecycleRecorder:
     def clear(self) -> None:
         self._spans = {name: _Durations() for name in SPANS}
 
-    def is_open(self, name: str) -> bool:
-        return name in self._open
-
     def begin(self, name: str) -> None:
         self._end_from(SPANS[name])
         self._open[name] = self._clock()

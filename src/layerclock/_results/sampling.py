@@ -47,6 +47,13 @@ class Sampler:
         early = self._untimed <= _FIRST_LAPS
         return Turn(timed=False, lap=self._untimed > 1 and (early or count + 1 == self._chosen))
 
+    def skip(self) -> bool:
+        """Count the next step if it is neither timed nor measured, as most are."""
+        if self._owed or self._untimed < _FIRST_LAPS or self._count + 1 >= self._chosen:
+            return False
+        self._count += 1
+        return True
+
     def repeat(self) -> None:
         """The timed step turned out to be warm-up, so the next one takes its place."""
         self._owed = True

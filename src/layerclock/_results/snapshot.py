@@ -50,7 +50,8 @@ def take_snapshot(
     """
     histories = [journal.snapshot() for journal in journals]
     mode = _choose(histories[0], mode, model, notes)
-    lifecycle, callbacks = journals[0].lifecycle.snapshot(), journals[0].callbacks.timings()
+    callbacks = journals[0].batches.callback_timings()
+    lifecycle = journals[0].lifecycle.snapshot()
 
     def overhead_of(series: Series) -> Overhead | None:
         since = int(series.shown.latest[0].host_starts[0])

@@ -9,16 +9,16 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from layerclock import _core
 from layerclock._results import journal
 from layerclock._tensorflow import gpus, private_tf
-from layerclock._tensorflow.frames import NOWHERE, Frame, Place, Visit
-from layerclock._tensorflow.session import Session, Standings, Track, guarded, locate, note_output
-from layerclock._tensorflow.stamps import stamps_for_move
+from layerclock._tensorflow.frames import NOWHERE, Frame, Visit
+from layerclock._tensorflow.session import Session, Standings, guarded, locate, note_output
+from layerclock._tensorflow.stamps import Stamps, stamps_for_move
 
 if TYPE_CHECKING:
     from layerclock._tensorflow.gradient_hooks import BackwardPass
@@ -69,31 +69,19 @@ class EagerCursor(Cursor):
 
     @guarded
     def move(self, visit: Visit, failed: bool = False) -> None:
-        left, self.visit = self.visit.place, visit
-        self.standings, stamps = self._work_out(left, visit, failed)
+        self.visit = visit
+        old, self.standings = self.standings, locate(visit.place)
+        entered = visit.place[-1] if visit.enters else None
+        self.write(stamps_for_move(old, self.standings, entered, failed))
+        self.collect_if_between_steps()
+
+    def write(self, stamps: Stamps) -> None:
+        """Those of the move that has just been made."""
         if self.gpu_pen:
             self.gpu_pen.move(self.standings, stamps)
         else:
             for own in stamps.values():
                 _core.write(own, self.lane)
-        if journal.collection_is_due():
-            self.collect_if_between_steps()
-
-    def _work_out(
-        self, left: Place, visit: Visit, failed: bool
-    ) -> tuple[Standings, dict[Track, list[int]]]:
-        place = visit.place
-        known = (place or left)[0].moves if place or left else None
-        key = (left, place, visit.enters, failed)
-        if known and (move := known.get(key)):
-            return cast("tuple[Standings, dict[Track, list[int]]]", move)
-        new = locate(place)
-        stamps = stamps_for_move(self.standings, new, place[-1] if visit.enters else None, failed)
-        lasting = known is not None and all(frame.moves is known for frame in left + place)
-        # After Ctrl-C, the standings may not be those of the place that is left.
-        if known is not None and lasting and self.standings == locate(left):
-            known[key] = new, stamps
-        return new, stamps
 
     @guarded
     def collect_if_between_steps(self) -> None:

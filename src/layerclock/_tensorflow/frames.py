@@ -43,8 +43,6 @@ class Frame:
     backward: bool = False
     recomputed: bool = False  # called by a gradient function, as `recompute_grad` does
     untimed: tuple[Any, ...] = ()  # the sessions that leave this step out
-    # For a frame that is entered again in every step: where moves among such frames are kept.
-    moves: dict[Any, Any] | None = None
     serial: int = field(default_factory=_serials.__next__)  # shared with the mirror
     _mirror: Frame | None = None
 

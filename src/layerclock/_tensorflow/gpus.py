@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -14,7 +14,8 @@ from layerclock import _core
 from layerclock._errors import LayerclockError
 from layerclock._results.sites import Signal
 from layerclock._tensorflow import op_library, private_tf
-from layerclock._tensorflow.session import Standings, Track
+from layerclock._tensorflow.session import Standings, Track, guarded
+from layerclock._tensorflow.stamps import Stamps
 
 stream_names: dict[int, str] = {}
 _lending = threading.Lock()
@@ -123,13 +124,15 @@ class GpuPen:
         self._gpus: dict[Track, Gpu | None] = {}  # of the steps under way
         self._held: set[Gpu] = set()
 
+    @guarded
     def follow(self, results: Iterable[Any]) -> None:
         """The next marker closes the work that made these, so it belongs on their GPU."""
         devices = (result.device for result in results if isinstance(result, tf.Tensor))
         if gpu := next(filter(None, map(gpu_of, devices)), None):
             self._gpus |= {track: gpu for track in self._gpus if len(track.session.tracks) == 1}
 
-    def move(self, new: Standings, stamps: Mapping[Track, list[int]]) -> None:
+    @guarded
+    def move(self, new: Standings, stamps: Stamps) -> None:
         gpus = self._gpus | {track: home_of(track) for track in new if track not in self._gpus}
         self._hold_only(gpus.values())
         for track, own in stamps.items():

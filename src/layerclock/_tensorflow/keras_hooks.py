@@ -17,7 +17,7 @@ from layerclock._results.sites import MODES, Mode
 from layerclock._tensorflow import private_keras
 from layerclock._tensorflow.cursor import EagerCursor, current_cursor
 from layerclock._tensorflow.frames import Frame, Kind
-from layerclock._tensorflow.lifecycle_hooks import BATCH_SPANS
+from layerclock._tensorflow.hops import call_inside
 from layerclock._tensorflow.patching import Function, patch, wrap
 from layerclock._tensorflow.scopes import Inside, LayerCall, first_shape
 from layerclock._tensorflow.session import sessions
@@ -91,27 +91,26 @@ def _make_run(mode: Mode, original: Function, model: Any, /, *args: Any, **kwarg
 
 def _run(model: weakref.ref[Any], mode: Mode, original: Function, /, *args: Any) -> Any:
     session, cursor = sessions.get(id(model())), current_cursor()
-    in_fit = session is not None and session.journal.lifecycle.is_open(BATCH_SPANS.get(mode, ""))
     if session is None or not isinstance(cursor, EagerCursor):
-        with Inside(Frame(Kind.RUN, model, mode, in_fit)):
+        with Inside(Frame(Kind.RUN, model, mode)):
             return original(*args)
-    if session.selection.every == 1 or not needs_turn(session, cursor):
-        with Inside(session.lasting_frame(Kind.RUN, mode=mode, in_fit=in_fit)):
+    outer, loop = cursor.visit, session.samplers.get((id(original), mode))
+    if loop and not (outer.place or session.has_seeded_ops) and loop[0].skip():
+        try:  # no model is in a step before or after this move, so it writes nothing
+            cursor.visit = session.untimed_visit
             return original(*args)
+        finally:
+            cursor.visit = outer
 
-    turn, failed, outer = Turn(session, cursor, id(original), mode), True, cursor.visit
+    batch = session.batches.get(mode)
+    facts: dict[str, Any] = {"mode": mode, "in_fit": batch is not None and batch[2]}
+    if not needs_turn(session, cursor):
+        return call_inside(session, cursor, Kind.RUN, facts, original, args, {})
+    turn, failed = Turn(session, cursor, id(original), mode), True
+    facts["untimed"] = () if turn.timed else (session,)
     turn.begin()
     try:
-        if turn.timed or session.has_seeded_ops or outer.place:
-            untimed = () if turn.timed else (session,)
-            with Inside(session.lasting_frame(Kind.RUN, mode=mode, in_fit=in_fit, untimed=untimed)):
-                result = original(*args)
-        else:  # no model is in a step before or after this move, so there is nothing to work out
-            try:
-                cursor.visit = session.untimed_visit
-                result = original(*args)
-            finally:
-                cursor.visit = outer
+        result = call_inside(session, cursor, Kind.RUN, facts, original, args, {})
         failed = False
     finally:
         turn.end(failed)
@@ -128,13 +127,12 @@ def _make_single_step(original: Function, model: Any, step: Function) -> Any:
 def _step(model: weakref.ref[Any], original: Function, data: Any) -> Any:
     session, cursor = sessions.get(id(model())), current_cursor()
     if session is None or not isinstance(cursor, EagerCursor):
-        frame = Frame(Kind.STEP, model, input_shape=first_shape(data))
-    elif cursor.visit is session.untimed_visit:
+        with Inside(Frame(Kind.STEP, model, input_shape=first_shape(data))):
+            return original(data)
+    if cursor.visit is session.untimed_visit:
         return original(data)
-    else:
-        frame = session.lasting_frame(Kind.STEP, input_shape=first_shape(data))
-    with Inside(frame):
-        return original(data)
+    facts = {"input_shape": first_shape(data)}
+    return call_inside(session, cursor, Kind.STEP, facts, original, (data,), {})
 
 
 def _call_operation(original: Function, operation: Any, /, *args: Any, **kwargs: Any) -> Any:

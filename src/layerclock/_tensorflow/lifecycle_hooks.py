@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import functools
-import time
-from collections.abc import Mapping
 from contextlib import ExitStack
+from time import perf_counter
 from typing import Any
 
-import keras
+from keras.callbacks import CallbackList
 
 from layerclock._results.sites import MODES, Mode
 from layerclock._tensorflow import private_keras
-from layerclock._tensorflow.patching import Function, patch
+from layerclock._tensorflow.patching import Function, patch, replace
 from layerclock._tensorflow.session import Session, sessions
-
-BATCH_SPANS: Mapping[Mode, str] = {"train": "train_batch", "test": "valid_batch"}
 
 
 def install(undo: ExitStack) -> None:
@@ -27,10 +24,11 @@ def install(undo: ExitStack) -> None:
         "on_test_end": _end_validation,
     }
     for mode in MODES:
-        hooks[f"on_{mode}_batch_begin"] = functools.partial(_begin_batch, mode)
-        hooks[f"on_{mode}_batch_end"] = functools.partial(_end_batch, mode)
+        for end, timing in (("begin", _timing_batch_begin), ("end", _timing_batch_end)):
+            event = f"on_{mode}_batch_{end}"
+            replace(undo, CallbackList, event, timing(mode, vars(CallbackList)[event]))
     for event, hook in hooks.items():
-        patch(undo, keras.callbacks.CallbackList, event, functools.partial(_dispatch, hook))
+        patch(undo, CallbackList, event, functools.partial(_dispatch, hook))
 
 
 def begin_fit(session: Session) -> None:
@@ -41,11 +39,12 @@ def begin_fit(session: Session) -> None:
 def join_batch(session: Session) -> None:
     """For a model that is instrumented when a batch of a `fit` has already begun."""
     session.fitting = True
-    session.journal.lifecycle.begin("train_batch")
+    session.batches["train"] = (perf_counter(), 0.0, True)
 
 
 def end_fit(session: Session) -> None:
-    session.fitting = False
+    session.fitting = session.validating = False
+    session.batches.clear()
     session.journal.lifecycle.end("fit")
 
 
@@ -70,50 +69,81 @@ def _dispatch(
         return
 
     def send() -> float:
-        start, nested = time.perf_counter(), session.in_callbacks
+        start, nested = perf_counter(), session.in_callbacks
         try:
             session.in_callbacks = True
             original(callbacks, *args, **kwargs)
         finally:
             session.in_callbacks = nested
-        return time.perf_counter() - start
+        return perf_counter() - start
 
     hook(session, send)
 
 
 def _begin_epoch(session: Session, send: Function) -> None:
     session.journal.lifecycle.begin("epoch")
-    session.callback_seconds["epoch"] = send()
+    session.epoch_callback_seconds = send()
     session.journal.lifecycle.begin("train")
 
 
 def _end_epoch(session: Session, send: Function) -> None:
     session.journal.lifecycle.end("train")
-    seconds = session.callback_seconds.pop("epoch", 0.0) + send()
-    session.journal.callbacks.add(("train", "epoch"), seconds)
+    session.journal.batches.add_epoch(session.epoch_callback_seconds + send())
     session.journal.lifecycle.end("epoch")
 
 
 def _begin_validation(session: Session, send: Function) -> None:
     if session.fitting and not session.in_callbacks:  # a callback's own `evaluate` is its time
         session.journal.lifecycle.begin("valid")
+        session.validating = True
     send()
 
 
 def _end_validation(session: Session, send: Function) -> None:
     send()
     session.journal.lifecycle.end("valid")
+    session.validating = False
 
 
-def _begin_batch(mode: Mode, session: Session, send: Function) -> None:
-    lifecycle = session.journal.lifecycle
-    if (mode == "train" and session.fitting) or (mode == "test" and lifecycle.is_open("valid")):
-        lifecycle.begin(BATCH_SPANS[mode])
-    session.callback_seconds[mode] = send()
+# The next two run for every batch, timed or not, so each is one flat function.
 
 
-def _end_batch(mode: Mode, session: Session, send: Function) -> None:
-    seconds = session.callback_seconds.pop(mode, 0.0) + send()
-    steps = getattr(session.tree.root.layer(), "steps_per_execution", 1)
-    session.journal.callbacks.add((mode, "batch"), seconds / steps)
-    session.journal.lifecycle.end(BATCH_SPANS.get(mode, ""))
+def _timing_batch_begin(mode: Mode, original: Function) -> Function:
+    @functools.wraps(original)
+    def begin_batch(callbacks: Any, /, *args: Any, **kwargs: Any) -> Any:
+        session = sessions.get(id(callbacks.model))
+        if session is None:
+            return original(callbacks, *args, **kwargs)
+        start, nested = perf_counter(), session.in_callbacks
+        try:
+            session.in_callbacks = True
+            original(callbacks, *args, **kwargs)
+        finally:
+            session.in_callbacks = nested
+        in_fit = session.fitting if mode == "train" else mode == "test" and session.validating
+        session.batches[mode] = (start, perf_counter() - start, in_fit)
+        return None
+
+    return begin_batch
+
+
+def _timing_batch_end(mode: Mode, original: Function) -> Function:
+    @functools.wraps(original)
+    def end_batch(callbacks: Any, /, *args: Any, **kwargs: Any) -> Any:
+        model = callbacks.model
+        session = sessions.get(id(model))
+        if session is None:
+            return original(callbacks, *args, **kwargs)
+        start, nested = perf_counter(), session.in_callbacks
+        begun, seconds, in_fit = session.batches.pop(mode, (start, 0.0, False))
+        try:
+            session.in_callbacks = True
+            original(callbacks, *args, **kwargs)
+        finally:
+            session.in_callbacks = nested
+        end = perf_counter()
+        callback_seconds = (seconds + end - start) / model.steps_per_execution
+        session.journal.batches.add((mode, callback_seconds, end - begun if in_fit else None))
+        return None
+
+    return end_batch

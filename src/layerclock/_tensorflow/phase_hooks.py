@@ -13,8 +13,9 @@ import tensorflow as tf
 
 from layerclock._results.sites import Phase
 from layerclock._tensorflow import private_keras, private_tf
-from layerclock._tensorflow.cursor import Cursor, EagerCursor, current_cursor
+from layerclock._tensorflow.cursor import EagerCursor, current_cursor
 from layerclock._tensorflow.frames import Frame, Kind
+from layerclock._tensorflow.hops import call_inside
 from layerclock._tensorflow.patching import Function, patch
 from layerclock._tensorflow.scopes import Inside
 
@@ -40,12 +41,8 @@ def _in_phase(phase: Phase, original: Function, /, *args: Any, **kwargs: Any) ->
     already = bool(place) and place[-1].kind is Kind.PHASE and place[-1].phase == phase
     if outside_steps or already or (phase == "reduce" and not tf.distribute.has_strategy()):
         return original(*args, **kwargs)
-    with Inside(_frame_of(phase, cursor)):
-        return original(*args, **kwargs)
-
-
-def _frame_of(phase: Phase, cursor: Cursor) -> Frame:
-    place = cursor.visit.place
     if phase == "data" and isinstance(cursor, EagerCursor) and place[-1].kind is Kind.RUN:
-        return next(iter(cursor.standings)).session.lasting_frame(Kind.PHASE, phase=phase)
-    return Frame(Kind.PHASE, phase=phase)
+        session = next(iter(cursor.standings)).session
+        return call_inside(session, cursor, Kind.PHASE, {"phase": phase}, original, args, kwargs)
+    with Inside(Frame(Kind.PHASE, phase=phase)):
+        return original(*args, **kwargs)

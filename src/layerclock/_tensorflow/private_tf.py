@@ -28,6 +28,8 @@ from layerclock._tensorflow.patching import Function, patch, wrap
 
 __all__ = ["FunctionDef", "NodeDef"]
 
+EagerTensor = ops.EagerTensor
+shape_of: Callable[[Any], tuple[int, ...]] = EagerTensor._shape_tuple
 default_graph = ops.get_default_graph
 executing_eagerly = context.executing_eagerly
 tape_is_active = tape_record.could_possibly_record

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from layerclock._results.sites import Shape, Signal
-from layerclock._tensorflow import op_labels, private_keras
+from layerclock._tensorflow import op_labels, private_keras, private_tf
 from layerclock._tensorflow.cursor import EagerCursor, current_cursor, eager_cursor
 from layerclock._tensorflow.frames import Frame, Kind, Visit
 from layerclock._tensorflow.session import guarded, sessions
@@ -34,8 +34,7 @@ class Inside:
         cursor = self._cursor = current_cursor()
         self._outer, self._labels_ops = cursor.visit.place, False
         try:
-            differentiable = frame.kind in _DIFFERENTIABLE and frame.phase != "data"
-            if differentiable and isinstance(cursor, EagerCursor):
+            if frame.kind in _DIFFERENTIABLE and isinstance(cursor, EagerCursor):
                 self._labels_ops = op_labels.start_labelling_eager_ops()
             self._visit = Visit.next((*self._outer, frame), cursor.within, enters=True)
             cursor.move(self._visit)
@@ -163,6 +162,9 @@ def _frame_for(layer: Any, args: Any, kwargs: Any) -> Frame | None:
 
 @guarded
 def first_shape(structure: Any) -> Shape | None:
+    first = structure[0] if type(structure) is tuple and structure else None
+    if isinstance(first, private_tf.EagerTensor):  # as in almost every step
+        return private_tf.shape_of(first)
     shapes = map(_shape, keras.tree.flatten(structure))
     return next((shape for shape in shapes if shape is not None), None)
 

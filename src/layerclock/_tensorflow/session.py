@@ -11,6 +11,7 @@ from layerclock._errors import log
 from layerclock._results.journal import Journal
 from layerclock._results.sampling import Sampler
 from layerclock._results.selection import Selection
+from layerclock._results.sites import Mode
 from layerclock._tensorflow import private_tf
 from layerclock._tensorflow.frames import Frame, Kind, Place, Visit
 from layerclock._tensorflow.layer_tree import LayerTree
@@ -18,8 +19,6 @@ from layerclock._tensorflow.standing import Standing, standing_in
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-
-_MAX_LASTING_FRAMES = 64
 
 
 @dataclass(eq=False)
@@ -38,45 +37,32 @@ class Session:
         self.selection = selection
         self.tree = LayerTree(model, selection)
         self.tracks = [Track(self, 0)]
+        self.journal = self.tracks[0].journal  # which also holds what all replicas have in common
         self.devices: tuple[str, ...] = ()  # of the replicas, under a strategy
         self.weights_device: str | None = None
         self.notices: list[str] = []
         self.samplers: dict[Hashable, tuple[Sampler, int]] = {}
-        self.moves: dict[Any, Any] = {}
-        self._frames: dict[Hashable, Frame] = {}
+        self.hops: dict[Hashable, Any] = {}  # a cache, for `hops`
         self.untimed_visit = Visit((Frame(Kind.UNTIMED, untimed=(self,)),), ())
         self.trace_count = private_tf.trace_count()
         self.stopped = False
         self.replaced_step_functions = False
         self.has_seeded_ops = False
-        self.fitting = False
+        self.fitting = self.validating = False
         self.in_callbacks = False
         self.module_scans = 0
-        self.callback_seconds: dict[object, float] = {}  # of the begin events under way
+        self.epoch_callback_seconds = 0.0  # of the begin event of the epoch under way
+        # The batches under way: when each began, its begin event's seconds, and if it is of a fit.
+        self.batches: dict[Mode, tuple[float, float, bool]] = {}
         strategy = getattr(model, "distribute_strategy", None)
         if strategy is not None and not private_tf.is_default_strategy(strategy):
             self.spread_over(tuple(strategy.extended.worker_devices))
-
-    @property
-    def journal(self) -> Journal:
-        """The first replica's, which also holds what all replicas have in common."""
-        return self.tracks[0].journal
 
     def spread_over(self, devices: tuple[str, ...]) -> None:
         if len(devices) > len(self.devices):
             self.tracks += [Track(self, i) for i in range(len(self.tracks), len(devices))]
             self.devices = devices
-            self.moves.clear()
-
-    def lasting_frame(self, kind: Kind, **facts: Any) -> Frame:
-        """The same object in every step, so that the moves into it need working out only once."""
-        key = (kind, *facts.values())
-        frame = self._frames.get(key)
-        if frame is None:
-            frame = Frame(kind, self.tree.root.layer, **facts)
-            if len(self._frames) < _MAX_LASTING_FRAMES:  # every batch may have a new shape
-                frame.moves, self._frames[key] = self.moves, frame
-        return frame
+            self.hops.clear()
 
     def complain(self, message: str) -> None:
         """Say something once now, and again in every report."""
@@ -130,7 +116,7 @@ def guarded(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
             for session in list(sessions.values()):
                 if not session.stopped:
                     session.stopped = True
-                    session.moves.clear()
+                    session.hops.clear()
                     session.complain(
                         f"Timing stopped after an internal error ({error!r}). Training is not "
                         "affected. Call instrument() again to resume."

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 from layerclock._results.sites import Signal, Site, run_tag
 from layerclock._tensorflow.frames import Frame, Kind
 from layerclock._tensorflow.session import Standings, Track
 from layerclock._tensorflow.standing import Standing
 
+Stamps: TypeAlias = dict[Track, list[int]]  # (channel, site, tag) triples, flattened
+
 
 def stamps_for_move(
     old: Standings, new: Standings, entered: Frame | None = None, failed: bool = False
-) -> dict[Track, list[int]]:
-    """(channel, site, tag) triples, flattened. `entered` is a frame that starts with this move."""
-    stamps: dict[Track, list[int]] = {}
+) -> Stamps:
+    """`entered` is a frame that starts with this move."""
+    stamps: Stamps = {}
     for track in old | new:
         before, after = old.get(track), new.get(track)
         pairs = _signals(before, after, entered, failed)

@@ -123,7 +123,7 @@ def _twin_for(
     standings = cursor.standings
     if untimed and family.has_seeded_ops:
         # Two kernels with one seed would give the same numbers twice, so one twin runs all steps.
-        place = tuple(replace(frame, untimed=(), moves=None) for frame in place)
+        place = tuple(replace(frame, untimed=()) for frame in place)
         standings, untimed = locate(place), set()
     elif untimed:
         standings = locate(place)
