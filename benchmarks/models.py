@@ -1,27 +1,46 @@
-"""Train well-known kinds of model instrumented, beside an untouched twin, and print their tables.
+"""The models that the benchmarks use. Run, it trains them instrumented and prints their tables.
 
 Usage: python benchmarks/models.py [MODEL ...] [graph] [xla]
 """
 
-import statistics
 import sys
-import time
 
 import keras
 import numpy as np
+import tensorflow as tf
+from costs import COMPILE
 from keras import layers
 
 import layerclock
 
-STEPS = 15
 CLASSES = 10
 VOCABULARY, LENGTH = 10_000, 64
 RANDOM = np.random.default_rng(0)
 
 
-def _application(build):
+def _stack(batch_shape, *stack):
+    model = keras.Sequential(
+        [keras.Input(batch_shape[1:]), *stack, layers.Dense(CLASSES, "softmax")]
+    )
+    return model, RANDOM.normal(size=batch_shape).astype("float32")
+
+
+def tiny():
+    return _stack((2, 8), layers.Dense(8))
+
+
+def mlp():
+    return _stack((32, 64), *(layers.Dense(64, "relu") for _ in range(20)))
+
+
+def cnn():
+    blocks = [(layers.Conv2D(n, 3, activation="relu"), layers.MaxPooling2D()) for n in (32, 64)]
+    return _stack((64, 28, 28, 1), *blocks[0], *blocks[1], layers.Flatten(), layers.Dropout(0.5))
+
+
+def _application(build, batch):
     model = build(weights=None, input_shape=(64, 64, 3), classes=CLASSES)
-    return model, RANDOM.normal(size=(8, 64, 64, 3)).astype("float32")
+    return model, RANDOM.normal(size=(batch, 64, 64, 3)).astype("float32")
 
 
 def _text_model(body):
@@ -32,11 +51,11 @@ def _text_model(body):
 
 
 def resnet():
-    return _application(keras.applications.ResNet50)
+    return _application(keras.applications.ResNet50, 4)
 
 
 def mobilenet():
-    return _application(keras.applications.MobileNetV2)
+    return _application(keras.applications.MobileNetV2, 8)
 
 
 def text():
@@ -57,43 +76,39 @@ def transformer():
     return _text_model(body)
 
 
-def compare(build, jit_compile):
-    models = []
-    for _ in range(2):
-        keras.backend.clear_session()
-        keras.utils.set_random_seed(0)
-        model, x = build()
-        model.compile("adam", "sparse_categorical_crossentropy", jit_compile=jit_compile)
-        models.append(model)
-    y = np.arange(len(x)) % CLASSES
-    layerclock.instrument(models[1])
+BUILDERS = {
+    each.__name__: each for each in (tiny, mlp, cnn, mobilenet, resnet, text, lstm, transformer)
+}
 
-    seconds, losses = ([], []), ([], [])
-    for _ in range(STEPS):
-        for which, model in enumerate(models):
-            start = time.perf_counter()
-            losses[which].append(model.train_on_batch(x, y))
-            seconds[which].append(time.perf_counter() - start)
 
-    profile = layerclock.report(models[1])
-    print(profile.table(by_type=True) if len(profile.layers) > 60 else profile)
-    plain, timed = seconds
-    slow_down = statistics.median(b / a for a, b in zip(plain[1:], timed[1:], strict=True))
-    print(
-        f"{build.__name__} {profile.execution}: step {slow_down:.2f}x, "
-        f"first step {timed[0] / plain[0]:.2f}x, "
-        f"first loss {losses[1][0]:.6f} against {losses[0][0]:.6f} untouched\n"
-    )
+def compiled(name, execution):
+    """A new model, and a batch of inputs and labels."""
+    model, x = BUILDERS[name]()
+    model.compile("sgd", "sparse_categorical_crossentropy", **COMPILE[execution])
+    return model, x, np.arange(len(x)) % CLASSES
+
+
+def repeated(*batch):
+    return tf.data.Dataset.from_tensors(batch).repeat()
+
+
+def chosen(names, *other_names):
+    """Those of `names` that the command line holds, or else all of them."""
+    known = dict.fromkeys(name for each in (names, *other_names) for name in each)
+    if unknown := set(sys.argv[1:]).difference(known):
+        sys.exit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join(known)}.")
+    return [name for name in names if name in sys.argv[1:]] or list(names)
 
 
 def main():
-    builders = {each.__name__: each for each in (resnet, mobilenet, text, lstm, transformer)}
-    modes = {"graph": False, "xla": True}
-    if unknown := set(sys.argv[1:]) - {*builders, *modes}:
-        sys.exit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join([*builders, *modes])}.")
-    for name in [each for each in sys.argv if each in builders] or builders:
-        for mode in [each for each in sys.argv if each in modes] or modes:
-            compare(builders[name], modes[mode])
+    executions = ("graph", "xla")
+    for name in chosen(BUILDERS, executions):
+        for execution in chosen(executions, BUILDERS):
+            model, x, y = compiled(name, execution)
+            layerclock.instrument(model, every=2)
+            model.fit(repeated(x, y), steps_per_epoch=20, shuffle=False, verbose=0)
+            profile = layerclock.report(model)
+            print(profile.table(by_type=True) if len(profile.layers) > 60 else profile, end="\n\n")
 
 
 if __name__ == "__main__":

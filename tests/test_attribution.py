@@ -213,6 +213,24 @@ def test_xla_turns_a_convolutions_operands_around_inside_its_backward_pass():
     assert found == {"turning": {"backward a", "backward b", "backward c"}}
 
 
+def test_xla_searches_for_a_pools_maxima_inside_its_backward_pass():
+    stack = [
+        keras.layers.Conv2D(8, 3),
+        keras.layers.MaxPooling2D(name="pool"),
+        keras.layers.Dense(8),
+    ]
+    model = keras.Sequential([keras.Input((10, 10, 4)), *stack])
+    model.compile("sgd", "mse", jit_compile=True)
+    layerclock.instrument(model)
+    batch = tf.ones((2, 10, 10, 4)), tf.ones((2, 4, 4, 8))
+    hlo = optimised_hlo(*last_call(lambda: model.train_on_batch(*batch)))
+    inputs, markers, _ = read_hlo(hlo)
+    searches = {n: ["search"] for n in inputs if "window" in n and "iota" in str(inputs[n])}
+    found = proven_charges(sessions[id(model)], inputs, markers, searches)
+    assert found == {"search": {"backward pool"}}
+    assert b"f32[2,8,8,8]{3,2,1,0} copy(" not in hlo
+
+
 def test_work_that_xla_cannot_hold_back_is_noted():
     model = keras.Sequential([keras.Input((2, 2)), keras.layers.LSTM(4, name="lstm")])
     model.compile("sgd", "mse", jit_compile=True)

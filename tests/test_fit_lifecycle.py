@@ -48,8 +48,8 @@ def test_a_callbacks_own_evaluate_is_not_validation():
 
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
 def test_time_in_callbacks(monkeypatch, steps_per_execution):
-    clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(lifecycle_hooks, "time", clock)
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(lifecycle_hooks, "perf_counter", lambda: clock.now)
 
     class Slow(keras.callbacks.Callback):
         def on_train_batch_begin(self, batch, logs=None):

@@ -15,12 +15,13 @@ Recorder& ProcessRecorder() noexcept { return process_recorder; }
 uint64_t Recorder::Write(Stamps stamps) noexcept {
   // Each field is released, so a reader that sees it also sees the odd version stored before it.
   constexpr auto release = std::memory_order_release;
+  const int64_t now = Now();
   const uint64_t first = head_.fetch_add(stamps.count, std::memory_order_relaxed);
   for (uint64_t position = first; position < first + stamps.count; ++position) {
     const int32_t* stamp = stamps.triples + (position - first) * kStampSize;
     Slot& slot = slots_[position % kCapacity];
     slot.version.store(2 * position + 1, std::memory_order_relaxed);
-    slot.time.store(Now(), release);
+    slot.time.store(position == first ? now : Now(), release);
     slot.channel.store(stamp[0], release);
     slot.site.store(stamp[1], release);
     slot.tag.store(stamp[2], release);

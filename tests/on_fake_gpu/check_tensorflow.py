@@ -114,6 +114,26 @@ def test_own_loop(execution):
     assert milliseconds(layerclock.report(model)) == PRODUCTS
 
 
+def test_sampled_steps_are_compared_on_the_gpus_clock(execution):
+    model = layerclock.instrument(dense_model(execution), every=3)
+    model.fit(X, Y, batch_size=2, epochs=4, verbose=0)
+    profile = layerclock.report(model)
+    assert (profile.step.count, milliseconds(profile)) == (5, PRODUCTS)
+    assert profile.overhead == pytest.approx(1, abs=1e-4)
+
+
+def test_markers_are_switched_off_under_xla_where_there_are_seeded_ops():
+    noise = layers.Lambda(lambda x: x + tf.random.normal([4], seed=1))
+    model = layerclock.instrument(around(noise, "xla"), every=3)
+    counts = []
+    for _ in range(10):
+        train(model)
+        counts.append(script.count("cuEventRecord"))
+    profile = layerclock.report(model)
+    assert (profile.step.count, profile["after"].calls, profile.dropped) == (3, 1, 0)
+    assert len(set(counts)) == 4  # the untimed steps record no event
+
+
 def with_integers(execution):
     def to_ids(x):
         """Some of these int32 tensors lie on the host, and some on the device."""

@@ -27,7 +27,7 @@ _READS_ONLY = _FREE | _READS_ONLY_SHAPES | {"ResourceGather", "ResourceGatherNd"
 def origin(value: Value) -> Value:
     """The tensor that `value` is another name for."""
     while value.node is not None and value.node.op in _PASS_THROUGH:
-        value = value.node.inputs[value.node.outputs.index(value)]
+        value = value.node.inputs[value.position]
     return value
 
 
@@ -113,7 +113,7 @@ class Analysis:
             elif item not in self.live_values:
                 self.live_values.add(item)
                 if item.node is not None and item.node.op == "IdentityN":  # as custom gradients use
-                    unvisited.append(item.node.inputs[item.node.outputs.index(item)])
+                    unvisited.append(item.node.inputs[item.position])
                     unvisited += [] if xla else item.node.after
                 elif item.node is not None:
                     unvisited.append(item.node)

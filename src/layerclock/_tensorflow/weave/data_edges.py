@@ -15,6 +15,8 @@ _NOT_ARRAYS_IN_XLA = {dtype.as_datatype_enum for dtype in (tf.resource, tf.strin
 _VARIABLE_UPDATES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply")
 # XLA turns one input of these around first, in a kernel that needs none of the other inputs.
 _REARRANGING = ("BackpropInput", "BackpropInputV2", "BackpropFilter", "BackpropFilterV2")
+# XLA first searches the forward input for its maxima, which needs no gradient.
+_SEARCHING = ("MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad")
 
 
 class DataEdges(Edges):
@@ -77,6 +79,12 @@ class DataEdges(Edges):
                     _add_caveat(segment, f"its {node.op}")
             if node.op.endswith(_REARRANGING):
                 selected += [(node, i) for value, i in outside.items() if value not in passed]
+            if node.op in _SEARCHING and (searched := origin(node.inputs[0])) in outside:
+                if searched in self._stored:
+                    passed[searched] = None
+                else:
+                    selected.append((node, 0))
+                _add_caveat(segment, "filling its gradient's scratch tensors")
             if node.op.endswith("While") and any(map(self._is_blank_list, node.inputs)):
                 _add_caveat(segment, "zeroing its loop's buffers")
         return selected

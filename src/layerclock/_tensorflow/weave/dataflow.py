@@ -33,6 +33,7 @@ class Value:
     ref: str
     dtype: int
     node: Node | None = None
+    position: int = 0  # among the outputs of `node`
     tensor: Any = None  # as it was traced, if that is known
 
     @property
@@ -139,10 +140,10 @@ class Dataflow:
         return result
 
     def _add_node(self, proto: Any) -> Node:
-        node = Node(proto)
+        node, outputs = Node(proto), expand(proto, private_tf.op_signature(proto.op).output_arg)
         node.outputs = [
-            Value(f"{proto.name}:{name}:{index}", dtype, node)
-            for name, index, dtype in expand(proto, private_tf.op_signature(proto.op).output_arg)
+            Value(f"{proto.name}:{name}:{index}", dtype, node, position)
+            for position, (name, index, dtype) in enumerate(outputs)
         ]
         self.nodes.append(node)
         return node
@@ -233,7 +234,7 @@ class Dataflow:
         for output, result in zip(call.outputs, results, strict=True):
             stand_in = self.add("Identity", [result], T=output.dtype)
             stand_in.proto.device = call.proto.device
-            output.ref, output.node = stand_in.outputs[0].ref, stand_in
+            output.ref, output.node, output.position = stand_in.outputs[0].ref, stand_in, 0
             stand_in.outputs = [output]
         # Two calls of one trace have the same frames. Returning in between tells them apart.
         self.waypoints.append(Waypoint(call.place, (*call.order, 2**62), False, call.outputs))

@@ -1,0 +1,79 @@
+// Several writers and a reader on the recorder and the device clock, for the sanitizers to watch.
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#include "device_clock.h"
+#include "recorder.h"
+
+extern "C" layerclock::cuda::Stream fake_stream(int device);
+extern "C" int64_t fake_count(const char* name);
+
+namespace layerclock {
+namespace {
+
+constexpr int kWriters = 4;            // the odd ones write on a stream
+constexpr int32_t kMarkers = 150'000;  // each: enough to go round the ring several times
+
+void Require(bool condition, const char* what) {
+  if (condition) return;
+  std::fprintf(stderr, "failed: %s\n", what);
+  std::exit(1);
+}
+
+void WriteAll(int32_t lane) {
+  DeviceClock& clock = ProcessDeviceClock();
+  const int32_t stream = lane % 2 ? clock.NumberOf(fake_stream(0)) : 0;
+  for (int32_t i = 0; i < kMarkers; ++i) {
+    const int32_t triples[] = {lane, 2 * i, -2 * i, lane, 2 * i + 1, -2 * i - 1};
+    const Stamps stamps{triples, 2, lane, kGraph};
+    if (stream == 0) {
+      ProcessRecorder().Write(stamps);
+    } else {
+      clock.Lend(stream, lane, false);
+      clock.Write(stamps, stream);
+    }
+  }
+}
+
+void Run() {
+  std::atomic<int> writing{kWriters};
+  std::vector<std::thread> writers;
+  for (int32_t lane = 1; lane <= kWriters; ++lane) {
+    writers.emplace_back([&writing, lane] { WriteAll(lane), --writing; });
+  }
+
+  uint64_t position = 0, read = 0, lost = 0;
+  std::vector<int32_t> next_site(kWriters + 1);
+  for (int turn = 0; writing > 0 || position < ProcessRecorder().Position(); ++turn) {
+    // Falling behind once makes the writers overwrite what is being read.
+    while (turn == 1 && writing > 0 &&
+           ProcessRecorder().Position() < position + Recorder::kCapacity + 100) {
+      std::this_thread::yield();
+    }
+    if (turn % 16 == 15) ProcessDeviceClock().Release();
+    ProcessDeviceClock().Harvest();
+    const Reading reading = ProcessDeviceClock().Read(position);
+    for (const Record& record : reading.records) {
+      Require(record.channel == record.lane && record.tag == -record.site, "no record is torn");
+      Require(record.site >= next_site[record.lane], "a writer's records keep their order");
+      Require((record.device.stream != 0) == (record.lane % 2), "only a stream gives device times");
+      next_site[record.lane] = record.site + 1;
+    }
+    position = reading.next, read += reading.records.size(), lost += reading.lost;
+  }
+  for (std::thread& writer : writers) writer.join();
+
+  ProcessDeviceClock().Release();
+  Require(read > 0 && read + lost == uint64_t{2} * kWriters * kMarkers, "all is read or counted");
+  Require(fake_count("live events") == 0 && fake_count("misuse") == 0,
+          "no event is left or misused");
+  std::printf("%lu records read, %lu lost\n", read, lost);
+}
+
+}  // namespace
+}  // namespace layerclock
+
+int main() { layerclock::Run(); }
