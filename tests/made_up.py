@@ -73,9 +73,23 @@ class Script:
         )
 
 
-def profile_of(costs, types=None, steps=5, mode="train"):
+def profile_of(costs, types=None, steps=5, mode="train", parents=False):
     paths = dict.fromkeys(what.partition(" ")[2] for what in costs if " " in what)
+    if parents:
+        paths = dict.fromkeys(each for path in paths for each in (path.split("/")[0], path))
     script = Script(paths, types).step(costs, mode, warm_up=True)
     for _ in range(steps):
         script.step(costs, mode)
     return script.profile()
+
+
+# Names that mean something to a page, a terminal, a spreadsheet or a plot.
+ODD_NAMES = [
+    "<img src=x onerror=alert(1)>",
+    "[bold red]x",
+    "=1+1",
+    "@SUM(A1)",
+    'a,"b"',
+    "$x^$",
+    "層 слой",
+]

@@ -13,6 +13,7 @@
 #include "xla/ffi/api/ffi.h"
 #include "xla/hlo/builder/xla_builder.h"
 #include "xla/stream_executor/stream.h"
+#include "xla/tsl/profiler/backends/cpu/traceme_recorder.h"
 #include "xla_handler.h"
 
 extern "C" const XLA_FFI_Api* XLA_FFI_GetApi();
@@ -167,6 +168,13 @@ XLA_FFI_REGISTER_HANDLER(XLA_FFI_GetApi(), kCustomCallTarget, "CUDA", layerclock
 
 }  // namespace
 }  // namespace layerclock
+
+// Adds a finished span to this thread's line in TensorFlow's profiler. Times are since 1970.
+LAYERCLOCK_EXPORT void layerclock_profiler_span(const char* name, int64_t start_ns,
+                                                int64_t end_ns) {
+  using tsl::profiler::TraceMeRecorder;
+  if (TraceMeRecorder::Active()) TraceMeRecorder::Record({name, start_ns, end_ns});
+}
 
 // Whether XLA must know the value of this argument of this op at compile time.
 LAYERCLOCK_EXPORT bool layerclock_xla_needs_constant(const char* op, const char* argument) {

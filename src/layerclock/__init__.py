@@ -8,8 +8,10 @@
 from typing import TYPE_CHECKING, Any
 
 from layerclock._adapters import require_tensorflow_backend as _require_tensorflow_backend
-from layerclock._api import instrument, profiling, region, remove, report, reset, step
+from layerclock._api import compare, instrument, profiling, region, remove, report, reset, step
 from layerclock._errors import LayerclockError, UnknownNameError
+from layerclock._files.loading import load
+from layerclock._results.comparison import Change, Comparison
 from layerclock._results.lifecycle import Lifecycle
 from layerclock._results.merging import merge
 from layerclock._results.profile import Event, Phases, Profile, Row, Timing
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 # `Callback` is left out, so that `import *` works without Keras.
 __all__ = [
+    "Change",
+    "Comparison",
     "Event",
     "LayerclockError",
     "Lifecycle",
@@ -27,7 +31,9 @@ __all__ = [
     "Row",
     "Timing",
     "UnknownNameError",
+    "compare",
     "instrument",
+    "load",
     "merge",
     "profiling",
     "region",

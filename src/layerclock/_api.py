@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Self, TypeVar
 
 from layerclock._adapters import adapter_for, open_scope
+from layerclock._files.loading import load
+from layerclock._results import comparison
+from layerclock._results.comparison import Comparison
 from layerclock._results.profile import Profile
 from layerclock._results.selection import Selection
 from layerclock._results.sites import MODES, Mode
@@ -56,6 +60,19 @@ def reset(model: object) -> None:
 def remove(model: object) -> None:
     """Stop timing `model` and forget what was recorded. Does nothing if it is not instrumented."""
     adapter_for(model).remove(model)
+
+
+def compare(
+    before: Profile | str | os.PathLike[str], after: Profile | str | os.PathLike[str]
+) -> Comparison:
+    """Say what changed between two profiles, or saved ones, and which changes are only noise."""
+    for given in (before, after):
+        if not isinstance(given, Profile | str | os.PathLike):
+            raise TypeError(
+                f"compare takes profiles or their paths, not a {type(given).__name__}. "
+                "For a model, pass layerclock.report(model)."
+            )
+    return comparison.compare(*(p if isinstance(p, Profile) else load(p) for p in (before, after)))
 
 
 class profiling:

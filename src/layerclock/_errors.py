@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import importlib
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 # What goes wrong during training is logged, not warned: a warning filter could turn it into an
 # exception and end the run.
@@ -26,6 +28,13 @@ def unsupported_versions(cause: Exception) -> LayerclockError:
         f"layerclock cannot hook into this TensorFlow and Keras ({cause!r}). "
         'Install the releases that it supports: pip install ".[tensorflow]" in its source folder.'
     )
+
+
+def optional_import(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise LayerclockError(f"{purpose} needs {module}. Run: pip install {module}") from error
 
 
 def suggest(wanted: str, paths: Sequence[str]) -> str:

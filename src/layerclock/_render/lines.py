@@ -80,7 +80,7 @@ def _spread(timing: Timing | None) -> float | None:
     return (high - low) / 2 / timing.median
 
 
-def _families(rows: Sequence[Row]) -> dict[str, list[Row]]:
+def families(rows: Sequence[Row]) -> dict[str, list[Row]]:
     """Rows by the path of their nearest ancestor among `rows`; "" for those with none."""
     children: dict[str, list[Row]] = {"": []}
     for row in rows:
@@ -92,7 +92,7 @@ def _families(rows: Sequence[Row]) -> dict[str, list[Row]]:
     return children
 
 
-def _line(row: Row, label: str, own: bool) -> Line:
+def line_of(row: Row, label: str, own: bool) -> Line:
     forward, backward, both, host = (
         (row.forward_self, row.backward_self, row._both_self, row._both_self_host)
         if own
@@ -117,14 +117,14 @@ def _shown_rows(profile: Profile, depth: int | None) -> list[Row]:
 
 def tree_lines(profile: Profile, depth: int | None) -> Iterator[Line]:
     """A parent's line includes its children."""
-    children = _families(_shown_rows(profile, depth))
+    children = families(_shown_rows(profile, depth))
 
     def below(parent: str, trunk: str) -> Iterator[Line]:
         for row in children[parent]:
             last = row is children[parent][-1]
             twig, stem = ("", "") if not parent else ("└ ", "  ") if last else ("├ ", "│ ")
             label = row.path.removeprefix(f"{parent}/")
-            yield replace(_line(row, label, own=False), branches=trunk + twig)
+            yield replace(line_of(row, label, own=False), branches=trunk + twig)
             yield from below(row.path, trunk + stem)
 
     return below("", "")
@@ -133,9 +133,9 @@ def tree_lines(profile: Profile, depth: int | None) -> Iterator[Line]:
 def own_lines(profile: Profile, depth: int | None = None) -> list[tuple[Row, Line]]:
     """Lines that do not overlap: a parent's line holds only what its children's lines do not."""
     rows = _shown_rows(profile, depth)
-    children = _families(rows)
+    children = families(rows)
     return [
-        (row, _line(row, f"{row.path} (own)" if children[row.path] else row.path, own))
+        (row, line_of(row, f"{row.path} (own)" if children[row.path] else row.path, own))
         for row in rows
         for own in [depth is None or row.depth < depth]
     ]
@@ -164,8 +164,8 @@ def rest_lines(profile: Profile, view: View) -> list[Line]:
         return Cost.of(profile._outside_host.get(phase))
 
     lines = []
-    too_deep = _families(profile.layers)[""] if view.depth else []
-    if hidden := [_line(row, "", False) for row in too_deep if row.depth > (view.depth or 0)]:
+    too_deep = families(profile.layers)[""] if view.depth else []
+    if hidden := [line_of(row, "", False) for row in too_deep if row.depth > (view.depth or 0)]:
         lines.append(_merged("deeper layers", "", hidden))
     outside = [Cost.of(profile._outside.get(each)) for each in PASSES]
     if any(outside):

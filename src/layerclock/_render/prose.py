@@ -75,7 +75,11 @@ def overhead(profile: Profile) -> str:
     return "The cost of timing is not known: no step has run untouched beside the timed ones."
 
 
-def distortion(profile: Profile) -> Iterator[str]:
+def warnings(profile: Profile) -> list[str]:
+    return [*_distortion(profile), *_launch_bound(profile), *_stalls(profile), *profile.notes]
+
+
+def _distortion(profile: Profile) -> Iterator[str]:
     if profile.overhead is not None and profile._overhead_laps >= _LEAST_LAPS:
         change = profile.overhead - 1
         if abs(change) > _TOLERATED_OVERHEAD:
@@ -96,7 +100,7 @@ def clocks(profile: Profile) -> str | None:
     )
 
 
-def launch_bound(profile: Profile) -> Iterator[str]:
+def _launch_bound(profile: Profile) -> Iterator[str]:
     """A host that is as slow as the GPU may only be held up by a full queue. Then it is ahead."""
     host, lead = profile.step_host, profile._lead
     if host and lead and host.median > 0.9 * profile.step.median and lead.median < _LEAST_LEAD:
@@ -107,7 +111,7 @@ def launch_bound(profile: Profile) -> Iterator[str]:
         )
 
 
-def stalls(profile: Profile) -> Iterator[str]:
+def _stalls(profile: Profile) -> Iterator[str]:
     """Medians hide a rare long wait, so say when such waits make up much of the run."""
     step, between = profile.step, None if profile.step_host else profile.callbacks
     parts = [(f"the layer {row.path}", row._both_self) for row in profile.layers]

@@ -115,6 +115,10 @@ def collect_all() -> None:
         collect()
 
 
+def collected_until() -> int:
+    return _position
+
+
 def collection_is_due() -> bool:
     """Ask this between steps, often enough that the recorder does not fill up."""
     return _core.position() - _position >= _READ_EVERY

@@ -43,7 +43,7 @@ Stats: TypeAlias = tuple[str, int, list[float]]
 
 
 @dataclass
-class _Durations:
+class Durations:
     count: int = 0
     total: float = 0.0
     max: float = 0.0
@@ -53,7 +53,7 @@ class _Durations:
 class Lifecycle:
     """How long each part of `fit` took, each time, warm-up included."""
 
-    def __init__(self, spans: Mapping[str, _Durations]) -> None:
+    def __init__(self, spans: Mapping[str, Durations]) -> None:
         self._spans = spans
 
     @overload
@@ -95,7 +95,7 @@ class LifecycleRecorder:
         self.clear()
 
     def clear(self) -> None:
-        self._spans = {name: _Durations() for name in SPANS}
+        self._spans = {name: Durations() for name in SPANS}
 
     def begin(self, name: str) -> None:
         self._end_from(SPANS[name])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -97,6 +98,7 @@ class Event:
     phase: Phase
     start: float
     end: float
+    device: str
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -177,6 +179,28 @@ class Profile:
         from layerclock._render.table import Table, View
 
         return Table(self, View.parse(sort, top, depth, by_type))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file in the format that its suffix names. If that fails, an old file stays.
+
+        The suffixes are .json, which `layerclock.load` reads, .html, .png, .svg, .trace.json, .prof
+        and .csv.
+        """
+        from layerclock._files.saving import save
+
+        save(self, path)
+
+    def plot(self, *, top: int | None = 25, ax: Any = None) -> Any:
+        """Draw the `top` slowest layers as bars, on `ax` if given. Return matplotlib's figure."""
+        from layerclock._render.chart import plot
+
+        return plot(self, top, ax)
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame with a row for each layer, in seconds."""
+        from layerclock._render.sheet import to_dataframe
+
+        return to_dataframe(self)
 
     def __repr__(self) -> str:
         return str(self._default_table())

@@ -23,6 +23,7 @@ Shape: TypeAlias = tuple[int | None, ...]
 MODES: tuple[Mode, ...] = get_args(Mode)
 EXECUTIONS: tuple[Execution, ...] = get_args(Execution)  # in the order of the recorder's `Source`
 PHASES: tuple[Phase, ...] = get_args(Phase)
+REGION = "region"  # the type of a region's row
 PASSES: tuple[Phase, Phase] = ("forward", "backward")
 
 

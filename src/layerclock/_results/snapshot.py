@@ -8,15 +8,13 @@ from types import MappingProxyType
 
 from layerclock._errors import LayerclockError
 from layerclock._results.history import History, Series
-from layerclock._results.intervals import Intervals
 from layerclock._results.journal import Journal
 from layerclock._results.merging import straggler_of
 from layerclock._results.profile import Event, Phases, Profile, Row, Timing
 from layerclock._results.sampling import Overhead
-from layerclock._results.sites import MODES, PHASES, Clock, Mode, Phase, Shape, Site
+from layerclock._results.sites import MODES, PHASES, REGION, Clock, Mode, Phase, Shape
+from layerclock._results.spans import nested_spans
 from layerclock._results.tally import LEAD, Figure, Tally
-
-REGION = "region"  # the type of a region's row
 
 
 @dataclass(frozen=True)
@@ -63,13 +61,17 @@ def take_snapshot(
             return None
         tally, overhead = series.shown, overhead_of(series)
         timings = tally.statistics.timings()
+
+        def device_of(stream: int) -> str:
+            return gpus.get(stream, "GPU") if stream and series.on_gpu else device
+
         paths = {layer.number: layer.path for layer in layers}
         rows = [_row(layer, series, timings) for layer in _execution_order(layers, tally)]
         return Profile(
             model=model,
             mode=mode,
             execution=series.execution,
-            device="+".join(sorted({gpus.get(each, "GPU") for each in tally.streams})) or device,
+            device="+".join(sorted(set(map(device_of, tally.streams)))) or device,
             clock=_clock(series.on_gpu),
             batch_shape=tally.batch_shapes.most_common(1)[0][0],
             step=timings[Figure("step")],
@@ -79,9 +81,16 @@ def take_snapshot(
             layers=tuple(row for row in rows if row.type != REGION or row._both),
             lifecycle=lifecycle,
             events=tuple(
-                event
+                Event(
+                    number,
+                    span.path,
+                    span.phase,
+                    span.start / 1e9,
+                    span.end / 1e9,
+                    device_of(span.stream),
+                )
                 for number, step in enumerate(tally.latest, tally.steps - len(tally.latest))
-                for event in _events(number, step, journal.sites, paths)
+                for span in nested_spans(step, journal.sites, paths)
             ),
             overhead=overhead.ratio if overhead else None,
             warmup=series.warm_up.steps,
@@ -212,28 +221,3 @@ def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) ->
         _both_host=timing("layer", None, host=True),
         _both_self_host=timing("self", None, host=True),
     )
-
-
-def _events(
-    step: int, intervals: Intervals, sites: Sequence[Site], paths: Mapping[int, str]
-) -> list[Event]:
-    """Join neighbouring intervals into nested spans, parents first."""
-    spans: list[tuple[str, Phase, list[int]]] = []
-    open_spans: list[tuple[str, Phase, list[int]]] = []
-    columns = (intervals.sites.tolist(), intervals.starts.tolist(), intervals.ends.tolist())
-    for number, start, end in zip(*columns, strict=True):
-        site = sites[number]
-        stack = ["", *(paths[layer] for layer in site.layers if layer in paths)]
-        for level, path in enumerate(stack):
-            phase = site.layers_pass if level else site.phase
-            if level < len(open_spans):
-                *name, times = open_spans[level]
-                called_again = site.starts_call and level == len(stack) - 1
-                if name == [path, phase] and times[1] == start and not called_again:
-                    times[1] = end
-                    continue
-                del open_spans[level:]
-            open_spans.append((path, phase, [start, end]))
-            spans.append(open_spans[-1])
-        del open_spans[len(stack) :]
-    return [Event(step, path, phase, start / 1e9, end / 1e9) for path, phase, (start, end) in spans]

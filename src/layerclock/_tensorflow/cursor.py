@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from layerclock import _core
 from layerclock._results import journal
-from layerclock._tensorflow import gpus, private_tf
+from layerclock._tensorflow import gpus, private_tf, profiler_spans
 from layerclock._tensorflow.frames import NOWHERE, Frame, Visit
 from layerclock._tensorflow.session import Session, Standings, guarded, locate, note_output
 from layerclock._tensorflow.stamps import Stamps, stamps_for_move
@@ -51,6 +51,7 @@ class EagerCursor(Cursor):
         super().__init__()
         self.lane = next(_lanes) % _core.MAX_LANE + 1
         self.standings: Standings = {}
+        self._profiled_until = 0
         self.skipping: weakref.WeakSet[Session] = weakref.WeakSet()  # their last call is untimed
         self.untimed_call: tuple[str, Frame] | None = None  # of the function that ran last
 
@@ -85,8 +86,12 @@ class EagerCursor(Cursor):
 
     @guarded
     def collect_if_between_steps(self) -> None:
-        if journal.collection_is_due() and not any(at.in_step for at in self.standings.values()):
-            journal.collect()
+        due, profiled = journal.collection_is_due(), private_tf.profiler_is_recording()
+        if (due or profiled) and not any(at.in_step for at in self.standings.values()):
+            if profiled and not self.standings:
+                self._profiled_until = profiler_spans.hand_over(self.lane, self._profiled_until)
+            if due:
+                journal.collect()
 
     def produced(self, visit: Visit, results: list[Any]) -> None:
         if visit.enters:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +14,7 @@ from layerclock._results.profile import Profile
 from layerclock._results.selection import Selection, window_or_none
 from layerclock._results.sites import Mode
 from layerclock._tensorflow import adapter, lifecycle_hooks, private_keras
+from layerclock._tensorflow.board import Board
 from layerclock._tensorflow.session import sessions
 from layerclock._watch import Watch
 
@@ -22,6 +24,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
 
     Args:
         steps: `(start, stop)` times only those batches, counted from 0 across the epochs.
+        log_dir: A folder in which to write each epoch's times for TensorBoard.
         every: As for `instrument`.
         depth: As for `instrument`.
         only: As for `instrument`.
@@ -31,6 +34,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self,
         *,
         steps: tuple[int, int] | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
         every: int = 1,
         depth: int | None = None,
         only: str | Iterable[str] | None = None,
@@ -38,6 +42,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         super().__init__()
         self._window = window_or_none(steps)
         self._watch = Watch(Selection.parse(every, depth, only))
+        self._board = None if log_dir is None else Board(log_dir)
         self._mode: Mode | None = None  # of the loop that it was passed to
         self._steps_done = self._batch = 0
 
@@ -65,6 +70,10 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_predict_end(self, logs: Any = None) -> None:
         self._end("predict")
 
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._board:
+            self._board.write(lambda: self.profile, epoch)
+
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._begin_batch("train", batch)
 
@@ -87,6 +96,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self._watch.forget()
         self._mode, self._steps_done = mode, 0
         adapter.check(self.model, self._watch.selection)  # now, not hours into the run
+        if self._board:
+            self._board.begin()
         if self._window is None:
             self._watch.start(self.model)
             if mode == "train":
@@ -105,6 +116,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
                 self._steps_done,
             )
         self._watch.stop()
+        if self._board and mode != "train":
+            self._board.write(lambda: self.profile, 0)
         self._watch.show()
 
     def _begin_batch(self, mode: Mode, batch: int) -> None:

@@ -14,7 +14,8 @@ import keras
 import tensorflow as tf
 
 from layerclock._results.selection import Selection
-from layerclock._results.snapshot import REGION, LayerFacts
+from layerclock._results.sites import REGION
+from layerclock._results.snapshot import LayerFacts
 from layerclock._tensorflow import private_keras, private_tf
 
 # These call their children once for each time step, or bypass them.
@@ -157,6 +158,9 @@ class LayerTree:
 
     def paths(self) -> list[str]:
         return [branch.path for branch in self._branches[1:] if branch.layer() is not None]
+
+    def timed_paths(self) -> dict[int, str]:
+        return {branch.number: branch.path for branch in list(self._branches) if branch.timed}
 
     def facts(self) -> list[LayerFacts]:
         return [

@@ -27,6 +27,8 @@ def load() -> ctypes.CDLL:
     tf.RegisterGradient(MARKER)(_pass_gradients_through)
     library = ctypes.CDLL(str(_LIBRARY))
     library.layerclock_xla_needs_constant.restype = ctypes.c_bool
+    library.layerclock_profiler_span.restype = None
+    library.layerclock_profiler_span.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
     library.layerclock_attach.restype = None
     library.layerclock_attach(ctypes.c_void_p(_core.API_ADDRESS))
     return library

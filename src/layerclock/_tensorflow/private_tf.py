@@ -23,6 +23,7 @@ from tensorflow.python.framework import op_def_registry, ops
 from tensorflow.python.framework.errors import OpError
 from tensorflow.python.ops import gen_math_ops, gradients_util, handle_data_util
 from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
+from tensorflow.python.profiler import trace
 
 from layerclock._tensorflow.patching import Function, patch, wrap
 
@@ -32,6 +33,7 @@ EagerTensor = ops.EagerTensor
 shape_of: Callable[[Any], tuple[int, ...]] = EagerTensor._shape_tuple
 default_graph = ops.get_default_graph
 executing_eagerly = context.executing_eagerly
+profiler_is_recording: Callable[[], bool] = trace.enabled
 tape_is_active = tape_record.could_possibly_record
 
 # Gradients

@@ -1,0 +1,1 @@
+"""The `layerclock` command. Only `run` and `model` load a framework."""

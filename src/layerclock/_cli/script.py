@@ -1,0 +1,117 @@
+"""`layerclock run`: run a script as Python would, and report on the models that it trains."""
+
+from __future__ import annotations
+
+import argparse
+import cProfile
+import marshal
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from layerclock._errors import LayerclockError, log
+from layerclock._files import saving
+from layerclock._results.profile import Profile
+from layerclock._results.selection import Selection
+
+
+def run(options: argparse.Namespace) -> int:
+    if not os.path.isfile(options.script):
+        raise LayerclockError(f"There is no script {options.script!r}. Check the path.")
+    # The script may change the working folder.
+    outputs = [Path(each).absolute() for each in options.output]
+    python_profile = None
+    if options.cprofile is not None:
+        python_profile = Path(options.cprofile or f"{Path(options.script).stem}.cprofile.prof")
+        saving.check_folder(python_profile := python_profile.absolute())
+
+    watchers = []
+
+    def watch() -> None:
+        from layerclock._tensorflow.training_watch import TrainingWatch
+
+        watchers.append(TrainingWatch(Selection.parse(options.every, options.depth, options.only)))
+
+    sys.meta_path.insert(0, _AfterImport("keras", watch))
+    profiler, process = cProfile.Profile(), os.getpid()
+    try:
+        if python_profile:
+            profiler.enable()
+        return _execute(options.script, options.arguments)
+    finally:  # also when the script calls `sys.exit`, whose status is passed on
+        profiler.disable()
+        if os.getpid() == process:  # and not a fork of it
+            _report([profile for each in watchers for profile in each.profiles()], outputs)
+            if python_profile:
+                profiler.create_stats()
+                _try_to_save(
+                    python_profile, lambda to: saving.write(to, marshal.dumps(profiler.stats))
+                )
+
+
+def _execute(script: str, arguments: Sequence[str]) -> int:
+    sys.argv = [script, *arguments]
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != script:
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 1
+    return 0
+
+
+def _report(profiles: Sequence[Profile], outputs: Sequence[Path]) -> None:
+    if not profiles:
+        log.warning("layerclock: nothing was timed: the script trained no Keras model.")
+    for number, profile in enumerate(profiles, 1):
+        for path in outputs:
+            suffix = saving.suffix_of(path)
+            numbered = path.with_name(f"{path.name[: -len(suffix)]}-{number}{suffix}")
+            _try_to_save(numbered if number > 1 else path, profile.save)
+    for profile in profiles:
+        print(f"\n{profile}")
+
+
+def _try_to_save(path: Path, save: Callable[[Path], None]) -> None:
+    try:
+        save(path)
+        print(f"layerclock: saved {str(path)!r}", file=sys.stderr)
+    except LayerclockError as error:
+        log.warning("layerclock: %s", error)
+
+
+class _AfterImport:
+    """Waits for the script to import a module, since it may first set the environment for it."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action, self._searching = name, action, False
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        try:
+            self._searching = True
+            spec = find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: Any) -> None:
+                execute(module)
+                try:
+                    self._action()
+                except Exception as error:
+                    log.warning("layerclock: nothing will be timed: %s", error)
+
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec

@@ -1,0 +1,108 @@
+"""A profile as a bar chart."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from layerclock._errors import optional_import
+from layerclock._render import prose
+from layerclock._render.lines import Line, View, layer_lines, rest_lines
+from layerclock._render.text import printable, unit_for
+from layerclock._results.profile import Profile
+
+DEFAULT_TOP = 25
+_COLOURS = {"forward": "#2f7ed8", "backward": "#e8833a", "undivided": "#9aa3ad"}
+_LONGEST_LABEL = 48
+
+
+def require_matplotlib() -> None:
+    optional_import("matplotlib", "A chart")
+
+
+def plot(profile: Profile, top: int | None, ax: Any) -> Any:
+    require_matplotlib()
+    lines = _lines(profile, top)
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.figure(**_figure_options(lines)).subplots()
+    _draw(profile, lines, ax, as_text=False)
+    return ax.figure
+
+
+def to_image(profile: Profile, kind: str) -> bytes:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    lines, out = _lines(profile, DEFAULT_TOP), io.BytesIO()
+    with rc_context({"svg.fonttype": "none", "text.usetex": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG's viewer has its own fonts
+        figure = Figure(**_figure_options(lines))
+        _draw(profile, lines, figure.subplots(), as_text=kind == "svg")
+        figure.savefig(out, format=kind, dpi=150)
+    return out.getvalue()
+
+
+def _lines(profile: Profile, top: int | None) -> list[Line]:
+    view = View.parse("total", top, None, False)
+    rest = sorted(rest_lines(profile, view), key=Line.weight, reverse=True)
+    return [*layer_lines(profile, view), *rest]
+
+
+def _figure_options(lines: Sequence[Line]) -> dict[str, Any]:
+    return {"figsize": (8, 1.5 + 0.26 * len(lines)), "layout": "constrained"}
+
+
+def _draw(profile: Profile, lines: Sequence[Line], ax: Any, as_text: bool) -> None:
+    """A bar is a median times the share of steps in which it ran, so the order is the table's."""
+    unit_name, unit = unit_for(profile.step.median)
+    places, ends = range(len(lines)), [0.0] * len(lines)
+    for part, colour in _COLOURS.items():
+        costs = [getattr(line, part) for line in lines]
+        widths = [cost.weight / profile.step.count / unit if cost else 0.0 for cost in costs]
+        if any(costs):
+            label = "rest of the step" if part == "undivided" else part
+            ax.barh(places, widths, 0.7, ends, color=colour, label=label)
+        ends = [end + width for end, width in zip(ends, widths, strict=True)]
+    for place, (line, end) in enumerate(zip(lines, ends, strict=True)):
+        if line.spread:
+            ax.errorbar(end, place, xerr=end * line.spread, color="#30363d", capsize=2, linewidth=1)
+
+    texts = [*map(printable, prose.header(profile)), *(_shortened(line.label) for line in lines)]
+    fonts, missing = _fonts_for("".join(texts))
+    spelled = {} if as_text else {ord(c): c.encode("unicode_escape").decode() for c in missing}
+    title, subtitle, *labels = (text.translate(spelled) for text in texts)
+    style = {"parse_math": False, "fontfamily": fonts}
+    ax.set_yticks(places, labels, **style)
+    ax.set_title(f"{title}\n{subtitle}", loc="right", fontsize=9, **style)
+    ax.set_xlabel(f"median {unit_name} a step, ± half the interquartile range")
+    ax.set(xlim=(0, None), ylim=(len(lines) - 0.4, -0.6), axisbelow=True)
+    ax.grid(axis="x", color="#e4e7eb")
+    ax.tick_params(left=False)
+    ax.spines[["top", "right", "left"]].set_visible(False)
+    ax.legend(loc="best", frameon=False)
+
+
+def _shortened(label: str) -> str:
+    text = printable(label)
+    return text if len(text) <= _LONGEST_LABEL else f"…{text[1 - _LONGEST_LABEL :]}"
+
+
+def _fonts_for(text: str) -> tuple[list[str], set[str]]:
+    """The font families that cover `text`, and the characters that no installed font has."""
+    from matplotlib import font_manager, rcParams
+
+    def lacking(path: str, characters: set[str]) -> set[str]:
+        font = font_manager.get_font(path)
+        return {each for each in characters if not font.get_char_index(ord(each))}
+
+    fonts = list(rcParams["font.family"])
+    missing = lacking(font_manager.findfont(font_manager.FontProperties()), set(text))
+    for entry in font_manager.fontManager.ttflist:
+        usable = entry.style == "normal" and "Last Resort" not in entry.name
+        if missing and usable and (fewer := lacking(entry.fname, missing)) != missing:
+            fonts, missing = [*fonts, entry.name], fewer
+    return fonts, missing

@@ -1,0 +1,41 @@
+"""Show something that `rich` can draw in a terminal, a log or a notebook."""
+
+from __future__ import annotations
+
+import io
+import shutil
+import sys
+
+from rich.console import Console
+
+_NARROWEST, _WIDEST, _NOTEBOOK_WIDTH = 60, 120, 110
+_ASCII = str.maketrans("├└│─█▏▎▍▌▋▊▉±×µ…", "|`|-#   ####~xu~")
+_HTML = '<pre style="font-family:monospace;line-height:1.25;overflow-x:auto">{code}</pre>'
+
+
+class Printable:
+    """Print it, hand it to `rich`, or leave it as the value of a notebook's cell."""
+
+    def __repr__(self) -> str:
+        on_terminal = getattr(sys.stdout, "isatty", bool)()
+        width = shutil.get_terminal_size().columns if on_terminal else 80
+        text = self._print(min(max(width, _NARROWEST), _WIDEST)).export_text()
+        return "\n".join(line.rstrip() for line in _encodable(text).splitlines())
+
+    def _repr_html_(self) -> str:
+        return self._print(_NOTEBOOK_WIDTH).export_html(inline_styles=True, code_format=_HTML)
+
+    def _print(self, width: int) -> Console:
+        console = Console(file=io.StringIO(), width=width, record=True, force_jupyter=False)
+        console.print(self)
+        return console
+
+
+def _encodable(text: str) -> str:
+    """Fall back to ASCII where printing would otherwise raise."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    try:
+        text.encode(encoding)
+    except UnicodeEncodeError:
+        return text.translate(_ASCII).encode(encoding, "backslashreplace").decode(encoding)
+    return text

@@ -1,0 +1,55 @@
+"""A profile's layers as a flat sheet: CSV, or a pandas DataFrame."""
+
+from __future__ import annotations
+
+import csv
+import io
+from typing import Any
+
+from layerclock._errors import optional_import
+from layerclock._render.text import printable
+from layerclock._results.profile import Profile, Row
+
+_FACTS = ("path", "name", "type", "depth", "params", "output_shape", "calls", "clock")
+_FIGURES = [
+    *(
+        (each, s)
+        for each in ("forward", "backward")
+        for s in ("median", "mean", "p95", "min", "max")
+    ),
+    *(
+        (f"{each}_{kind}", "median")
+        for kind in ("self", "host")
+        for each in ("forward", "backward")
+    ),
+]
+_SECONDS = [f"{timing}_{statistic}_s" for timing, statistic in _FIGURES]
+_COLUMNS = [*_FACTS, "steps", *_SECONDS, "note"]
+
+
+def _cells(row: Row) -> list[Any]:
+    timings = ((getattr(row, name), statistic) for name, statistic in _FIGURES)
+    seconds = [timing and getattr(timing, statistic) for timing, statistic in timings]
+    steps = row._both.count if row._both else 0
+    return [*(getattr(row, fact) for fact in _FACTS), steps, *seconds, row.note]
+
+
+def to_dataframe(profile: Profile) -> Any:
+    pandas = optional_import("pandas", "A DataFrame")
+    frame = pandas.DataFrame(list(map(_cells, profile.layers)), columns=_COLUMNS)
+    return frame.astype(dict.fromkeys(_SECONDS, float))
+
+
+def to_csv(profile: Profile) -> str:
+    out = io.StringIO()
+    out.write("\ufeff")  # without which Excel misreads UTF-8
+    csv.writer(out).writerows([_COLUMNS, *(map(_inert, _cells(row)) for row in profile.layers)])
+    return out.getvalue()
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(cell, str):
+        return cell
+    text = printable(cell)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,234 @@
+"""Each format, opened by the program that it is for."""
+
+import csv
+import json
+import pstats
+import sys
+from xml.etree import ElementTree
+
+import matplotlib
+import pandas
+import pytest
+import snakeviz.stats
+import tensorflow as tf
+from made_up import ODD_NAMES, Script, profile_of
+from support import NESTED_PATHS, X, Y, fit, nested_model
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
+from test_gpu_results import profile_of as gpu_profile_of
+
+import layerclock
+from layerclock._results.sites import Signal, run_tag
+
+matplotlib.use("agg")
+
+COSTS = {
+    "data": 1,
+    "forward stem": 2,
+    "forward block": 1,
+    "forward block/conv": 3,
+    "loss": 1,
+    "backward block/conv": 8,
+    "optimizer": 4,
+}
+
+
+@pytest.fixture
+def export(tmp_path):
+    def export(suffix, profile=None):
+        (profile or profile_of(COSTS)).save(path := tmp_path / f"p{suffix}")
+        return path
+
+    return export
+
+
+def odd_profile():
+    return profile_of({f"forward {name}": 1 for name in ODD_NAMES})
+
+
+def test_csv_and_dataframe_hold_the_same_rows(export):
+    frame = profile_of(COSTS).to_dataframe()
+    assert frame["path"].tolist() == ["stem", "block", "block/conv"]
+    assert frame["forward_median_s"].tolist() == [0.002, 0.004, 0.003]
+    assert frame["backward_median_s"].isna().tolist() == [True, False, False]
+    from_csv = pandas.read_csv(export(".csv"))
+    assert list(from_csv) == list(frame)
+    pandas.testing.assert_frame_equal(
+        *(
+            each.select_dtypes("number")[list(frame.select_dtypes("number"))]
+            for each in (frame, from_csv)
+        )
+    )
+
+
+def test_no_cell_of_a_csv_is_a_formula(export):
+    with open(export(".csv", odd_profile()), encoding="utf-8-sig", newline="") as file:
+        paths = [row["path"] for row in csv.DictReader(file)]
+    assert [path.removeprefix("'") for path in paths] == ODD_NAMES
+    assert not any(path.startswith(tuple("=+-@")) for path in paths)
+
+
+@pytest.mark.parametrize(("module", "use"), [("pandas", "to_dataframe"), ("matplotlib", "plot")])
+def test_a_missing_library_is_named(monkeypatch, module, use):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(layerclock.LayerclockError, match=f"pip install {module}"):
+        getattr(profile_of(COSTS), use)()
+
+
+def test_pstats_tree_adds_up_to_the_step(export):
+    stats = pstats.Stats(str(export(".prof")))
+    tree = snakeviz.stats.json_stats(stats)
+    assert set(tree["train:0(step)"]["children"]) == {
+        f"phase:0({phase})" for phase in ("data", "forward", "loss", "backward", "optimizer")
+    }
+    assert set(tree["phase:0(forward)"]["children"]) == {"forward:0(stem)", "forward:0(block)"}
+    assert set(tree["backward:0(block)"]["children"]) == {"backward:0(block/conv)"}
+    assert tree["forward:0(block)"]["stats"] == pytest.approx([5, 5, 0.005, 0.020])
+    assert stats.total_tt == pytest.approx(0.1) == tree["train:0(step)"]["stats"][3]
+
+
+def test_pstats_counts_a_region_in_the_loss_once(export):
+    def loss(y, prediction):
+        with layerclock.region("distance"):
+            return tf.abs(y - prediction)
+
+    model = nested_model()
+    model.compile("sgd", loss, jit_compile=False)
+    fit(layerclock.instrument(model))
+    profile = layerclock.report(model)
+    stats = pstats.Stats(str(export(".prof", profile)))
+    assert ("forward", 0, "distance") in stats.stats
+    assert stats.total_tt == pytest.approx(profile.step.total)
+
+
+def test_pstats_names_cannot_open_a_tag(export):
+    names = [name for *_, name in pstats.Stats(str(export(".prof", odd_profile()))).stats]
+    assert "層 слой" in names
+    assert not any("<" in name for name in names)
+
+
+def tracks_of(path):
+    """The spans of each named track, having checked that they nest."""
+    entries = json.loads(path.read_bytes())["traceEvents"]
+    names = {(e["pid"], e.get("tid")): e["args"]["name"] for e in entries if e["ph"] == "M"}
+    tracks = {}
+    for entry in (entry for entry in entries if entry["ph"] == "X"):
+        start = round(entry["ts"] * 1e3)
+        key = names[entry["pid"], None], names[entry["pid"], entry["tid"]]
+        tracks.setdefault(key, []).append((start, start + round(entry["dur"] * 1e3), entry["name"]))
+    for spans in tracks.values():
+        for start, end, _ in spans:
+            assert not any(start < other < end < its_end for other, its_end, _ in spans)
+    return tracks
+
+
+def test_trace_nests_layers_in_phases_in_steps(export):
+    (spans,) = tracks_of(export(".trace.json")).values()
+    assert [(start // 10**6, end // 10**6, name) for start, end, name in spans[:6]] == [
+        (0, 20, "step 0"),
+        (0, 1, "data"),
+        (1, 7, "forward"),
+        (1, 3, "stem"),
+        (3, 7, "block"),
+        (4, 7, "block/conv"),
+    ]
+
+
+def test_trace_has_a_track_for_each_replica_gpu_and_overlapping_thread(export):
+    merged = layerclock.merge([profile_of(COSTS)] * 2)
+    assert [process for process, _ in tracks_of(export(".trace.json", merged))] == [
+        f"net (train, worker {number} CPU)" for number in (0, 1)
+    ]
+    on_gpus = gpu_profile_of(("forward a", 0.1, 4, 2), ("forward b", 0.1, 2, 3))
+    assert {track for _, track in tracks_of(export(".trace.json", on_gpus))} == {"GPU:0", "GPU:1"}
+
+    script = Script()
+    for lane in (1, 2):
+        script.signal(Signal.RUN_BEGIN, run_tag("train"), lane)
+        script.spend("forward a", 1, lane)
+    for lane in (1, 2):
+        script.signal(Signal.STEP_END, run_tag("train"), lane)
+        script.signal(Signal.RUN_END, lane=lane)
+        script.wait(1)
+    assert [t for _, t in tracks_of(export(".trace.json", script.profile()))] == ["CPU", "CPU #2"]
+
+
+def test_chart_is_sorted_and_stacked():
+    (ax,) = profile_of(COSTS).plot().axes
+    labels = [label.get_text() for label in ax.get_yticklabels()]
+    assert labels == ["block/conv", "stem", "block (own)", "optimizer", "data", "loss"]
+    forward, backward, _ = (
+        [(bar.get_x(), bar.get_width()) for bar in bars] for bars in ax.containers
+    )
+    assert (forward[0], backward[0]) == (pytest.approx((0, 3)), pytest.approx((3, 8)))
+    matplotlib.pyplot.close(ax.figure)
+
+
+@pytest.mark.filterwarnings("error")
+def test_images_keep_names_as_text(export):
+    assert matplotlib.image.imread(export(".png", odd_profile())).shape[1] == 1200
+    texts = {each.text for each in ElementTree.parse(export(".svg", odd_profile())).iter()}
+    assert texts.issuperset(ODD_NAMES)
+
+
+def scalars_in(folder):
+    events = EventAccumulator(str(folder), {"tensors": 0}).Reload()
+    return {
+        tag: {each.step: float(tf.make_ndarray(each.tensor_proto)) for each in events.Tensors(tag)}
+        for tag in events.PluginTagToContent("scalars")
+    }
+
+
+def test_tensorboard_gets_each_epochs_own_mean(tmp_path):
+    timer = layerclock.Callback(log_dir=tmp_path)
+    fit(nested_model(), epochs=3, callbacks=[timer], validation_data=(X, Y))
+    scalars = scalars_in(tmp_path)
+    assert {f"layerclock_backward/{path}" for path in NESTED_PATHS} <= set(scalars)
+    for tag, timing in [
+        ("layerclock_forward/block/inner", timer.profile["inner"].forward),
+        ("layerclock_phase/optimizer", timer.profile.phases.optimizer),
+        ("layerclock_time/step", timer.profile.step),
+    ]:
+        epochs = [timing.samples[:3], timing.samples[3:7], timing.samples[7:]]
+        expected = {epoch: 1e3 * sum(each) / len(each) for epoch, each in enumerate(epochs)}
+        assert scalars[tag] == pytest.approx(expected, rel=1e-5)
+
+
+def test_tensorboard_with_a_window_and_with_evaluate(tmp_path):
+    model = nested_model()
+    fit(model, epochs=3, callbacks=[layerclock.Callback(log_dir=tmp_path / "fit", steps=(4, 8))])
+    assert list(scalars_in(tmp_path / "fit")["layerclock_time/step"]) == [1]
+    model.evaluate(X, Y, 2, 0, callbacks=[layerclock.Callback(log_dir=tmp_path / "test")])
+    assert list(scalars_in(tmp_path / "test")["layerclock_forward/head"]) == [0]
+
+
+def test_a_bad_log_dir_is_refused_before_training(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(layerclock.LayerclockError, match="cannot be written to"):
+        fit(nested_model(), callbacks=[layerclock.Callback(log_dir=tmp_path / "file" / "logs")])
+
+
+def test_layers_are_spans_in_tensorflows_profiler(tmp_path, execution):
+    model = layerclock.instrument(nested_model(execution))
+    fit(model)
+    with tf.profiler.experimental.Profile(str(tmp_path)):
+        for _ in range(2):
+            with tf.profiler.experimental.Trace("outer"):
+                model.train_on_batch(X[:2], Y[:2])
+    (path,) = tmp_path.rglob("*.xplane.pb")
+    spans = {}
+    for plane in xplane_pb2.XSpace.FromString(path.read_bytes()).planes:
+        for event in (event for line in plane.lines for event in line.events):
+            times = event.offset_ps, event.offset_ps + event.duration_ps
+            spans.setdefault(plane.event_metadata[event.metadata_id].name, []).append(times)
+    chain = ["outer", "backward", "block (backward)", "block/inner (backward)"]
+    assert [len(spans[name]) for name in ("outer", "head (forward)")] == [2, 2]
+    for start, end in spans[chain[-1]]:
+        for name in chain[:-1]:
+            assert any(outer <= start and end <= its_end for outer, its_end in spans[name]), name
+
+
+def test_a_notebook_shows_a_profile_and_a_comparison_as_text():
+    for shown in (odd_profile(), layerclock.compare(odd_profile(), odd_profile())):
+        assert "&lt;img" in shown._repr_html_()
+        assert "<img" not in shown._repr_html_()
