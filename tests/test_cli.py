@@ -138,7 +138,10 @@ def test_a_limit_must_be_a_percentage(capsys, limit):
 
 @pytest.mark.parametrize("mode", ["train", "predict"])
 def test_model_with_several_inputs_and_outputs(mode):
-    inputs = {"ids": keras.Input((5,), dtype="int32"), "numbers": keras.Input((3,))}
+    inputs = {
+        "ids": keras.Input((5,), dtype="int32", name="ids"),
+        "numbers": keras.Input((3,), name="numbers"),
+    }
     words = keras.layers.Embedding(7, 2, name="words")(inputs["ids"])
     keras.Model(inputs, [words, keras.layers.Dense(1)(inputs["numbers"])]).save("m.keras")
     line = f"model m.keras --steps 4 --batch-size 6 --mode {mode} --execution xla -o m.json"

@@ -445,3 +445,19 @@ def test_two_threads_keep_their_records_apart(execution):
     assert (profile.step.count, profile.dropped) == (60, 0)
     assert {(row.calls, row.backward.count) for row in profile.layers} == {(1, 60)}
     assert min(row.forward.min for row in profile.layers) > 0
+
+
+def test_a_step_whose_whole_forward_pass_is_pruned(compiled):
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, name="linear")])
+    layerclock.instrument(model)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(x))
+        return tape.gradient(loss, model.trainable_weights)
+
+    as_step(step, compiled)(X)
+    profile = layerclock.report(model)
+    assert (profile.dropped, profile["linear"].backward.count) == (0, 1)
+    assert profile["linear"].forward is None
+    assert profile["linear"].note == "its output is unused, so only its gradient is computed"

@@ -191,6 +191,8 @@ def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) ->
         note = layer.caveat
     elif layer.type == REGION:
         note = None
+    elif backward and not forward:
+        note = "its output is unused, so only its gradient is computed"
     elif not forward:
         unused = "" if series.execution == "eager" else ", or its output is unused"
         note = f"did not run: not called{unused}"

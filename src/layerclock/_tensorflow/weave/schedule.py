@@ -8,7 +8,7 @@ from functools import cache
 from itertools import chain
 
 from layerclock._tensorflow.frames import Frame, Kind, Place
-from layerclock._tensorflow.session import Standings, locate, note_output
+from layerclock._tensorflow.session import Standings, locate, note_output, sessions
 from layerclock._tensorflow.stamps import stamps_for_move
 from layerclock._tensorflow.weave.analysis import Analysis, in_dependency_order, origin
 from layerclock._tensorflow.weave.dataflow import Dataflow, Node, Value, Waypoint
@@ -111,4 +111,7 @@ def _reached(flow: Dataflow, analysis: Analysis) -> list[Waypoint]:
     used = {w for w in flow.waypoints if not analysis.live_values.isdisjoint(w.results)}
     places = {node.place for node in analysis.working} | {waypoint.place for waypoint in used}
     frames = {frame for place in places for frame in place}
+    # A step begins with the model's call, even if only that call's gradient is ever needed.
+    models = {f.serial for f in frames if f.subject and id(f.subject()) in sessions}
+    frames |= {w.place[-1] for w in flow.waypoints if w.enters and w.place[-1].serial in models}
     return [w for w in flow.waypoints if w in used or (w.enters and w.place[-1] in frames)]
