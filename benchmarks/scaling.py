@@ -53,9 +53,11 @@ def _first_steps(name, execution, timed, steps):
 
 
 def first():
-    for name in ("cnn", "mobilenet", "resnet"):
+    """The better of two runs each."""
+    for name in ("mobilenet", "resnet"):
         for execution in EXECUTIONS:
-            plain, timed = (in_new_process(_first_steps, name, execution, t, 10) for t in (0, 1))
+            runs = [in_new_process(_first_steps, name, execution, t, 10) for t in (0, 1, 1, 0)]
+            plain, timed = ([*map(min, *pair)] for pair in (runs[::3], runs[1:3]))
             print(
                 f"{name} {execution}: first step {timed[0] / plain[0]:.2f}x of {plain[0]:.1f} s, "
                 f"peak memory {timed[1] / plain[1]:.3f}x of {plain[1]:.0f} MB"

@@ -10,11 +10,11 @@ from typing import Any
 from layerclock._errors import optional_import
 from layerclock._render import prose
 from layerclock._render.lines import Line, View, layer_lines, rest_lines
-from layerclock._render.text import printable, unit_for
+from layerclock._render.text import duration, printable, unit_for
 from layerclock._results.profile import Profile
 
 DEFAULT_TOP = 25
-_COLOURS = {"forward": "#2f7ed8", "backward": "#e8833a", "undivided": "#9aa3ad"}
+_COLOURS = {"forward": "#2f7ed8", "backward": "#e07424", "undivided": "#9aa3ad"}
 _LONGEST_LABEL = 48
 
 
@@ -61,14 +61,17 @@ def _draw(profile: Profile, lines: Sequence[Line], ax: Any, as_text: bool) -> No
     unit_name, unit = unit_for(profile.step.median)
     places, ends = range(len(lines)), [0.0] * len(lines)
     for part, colour in _COLOURS.items():
-        costs = [getattr(line, part) for line in lines]
+        costs = [None if line.is_remainder else getattr(line, part) for line in lines]
         widths = [cost.weight / profile.step.count / unit if cost else 0.0 for cost in costs]
         if any(costs):
             label = "rest of the step" if part == "undivided" else part
             ax.barh(places, widths, 0.7, ends, color=colour, label=label)
         ends = [end + width for end, width in zip(ends, widths, strict=True)]
     for place, (line, end) in enumerate(zip(lines, ends, strict=True)):
-        if line.spread:
+        if line.is_remainder:  # its bar would dwarf the others
+            together = duration(line.weight() / profile.step.count)
+            ax.text(0, place, f" {together} together", va="center", color="#626c78")
+        elif line.spread:
             ax.errorbar(end, place, xerr=end * line.spread, color="#30363d", capsize=2, linewidth=1)
 
     texts = [*map(printable, prose.header(profile)), *(_shortened(line.label) for line in lines)]

@@ -94,7 +94,7 @@ def _timeline(profile: Profile) -> Iterator[str]:
         open_until[level:] = [event.end]
         tip = f"{event.path} {event.phase}: {duration(event.end - event.start)}".strip()
         place = f"left:{(event.start - start) / length:.4%};top:{level * _LEVEL_PIXELS}px"
-        label = _text(event.path.rpartition("/")[2] or event.phase)
+        label = f"<bdi>{_text(event.path.rpartition('/')[2] or event.phase)}</bdi>"
         spans.append(
             (
                 level,

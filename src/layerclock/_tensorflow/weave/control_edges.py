@@ -16,6 +16,8 @@ class ControlEdges(Edges):
     """No tensor goes through a marker.
 
     Grappler does not fuse an op that has a control edge, so the edges go to identities beside it.
+    Gradients and updates do without: they have next to nothing to fuse, and each identity makes
+    Grappler slower.
     """
 
     def _needs(self, node: Node) -> list[Value]:
@@ -46,10 +48,11 @@ class ControlEdges(Edges):
 
     def _fence(self, value: Value) -> Node:
         """A node that ends when `value` is ready."""
-        return _maker(self._flow.identity(value))
+        maker = _maker(value)
+        return _maker(self._flow.identity(value)) if _needs_identity(maker) else maker
 
     def _gateable_inputs(self, node: Node) -> list[int]:
-        return self._analysis.replaceable_inputs(node)
+        return self._analysis.replaceable_inputs(node) if _needs_identity(node) else []
 
     def _gate(self, value: Value, reader: Node, marker: Node) -> Value:
         """`value`, once `marker` has run."""
@@ -64,7 +67,7 @@ class GpuControlEdges(ControlEdges):
     """
 
     def _fence(self, value: Value) -> Node:
-        if not _is_float(value):
+        if not (_is_float(value) and _needs_identity(_maker(value))):
             return _maker(value)
         return _tie(super()._fence(value), _maker(value))
 
@@ -75,6 +78,12 @@ class GpuControlEdges(ControlEdges):
         gate = _maker(super()._gate(value, reader, marker))
         gate.proto.device = reader.proto.device  # its input's would pull the reader there
         return _tie(gate, reader).outputs[0]
+
+
+def _needs_identity(node: Node) -> bool:
+    """A control edge from a call, branch or loop would not wait for its results."""
+    late = any(frame.phase in ("backward", "optimizer") for frame in node.place)
+    return node.op in CALLERS or not late
 
 
 def _maker(value: Value) -> Node:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import gc
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -39,8 +41,21 @@ def weave(library: Library, name: str, context: Place, machine: Machine) -> list
     """
     weaver = _Weaver(library, machine)
     if weaver.has_moves(name, context):
-        weaver.weave_keeping_results(name, context)
+        with _without_garbage_collection():
+            weaver.weave_keeping_results(name, context)
     return weaver.definitions
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """So many new objects would have the collector walk all of TensorFlow, again and again."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Weaver:
