@@ -113,9 +113,9 @@ def tracks_of(path):
     names = {(e["pid"], e.get("tid")): e["args"]["name"] for e in entries if e["ph"] == "M"}
     tracks = {}
     for entry in (entry for entry in entries if entry["ph"] == "X"):
-        start = round(entry["ts"] * 1e3)
+        start = entry["ts"]
         key = names[entry["pid"], None], names[entry["pid"], entry["tid"]]
-        tracks.setdefault(key, []).append((start, start + round(entry["dur"] * 1e3), entry["name"]))
+        tracks.setdefault(key, []).append((start, start + entry["dur"], entry["name"]))
     for spans in tracks.values():
         for start, end, _ in spans:
             assert not any(start < other < end < its_end for other, its_end, _ in spans)
@@ -124,7 +124,7 @@ def tracks_of(path):
 
 def test_trace_nests_layers_in_phases_in_steps(export):
     (spans,) = tracks_of(export(".trace.json")).values()
-    assert [(start // 10**6, end // 10**6, name) for start, end, name in spans[:6]] == [
+    assert [(start / 1e3, end / 1e3, name) for start, end, name in spans[:6]] == [
         (0, 20, "step 0"),
         (0, 1, "data"),
         (1, 7, "forward"),
@@ -132,6 +132,13 @@ def test_trace_nests_layers_in_phases_in_steps(export):
         (3, 7, "block"),
         (4, 7, "block/conv"),
     ]
+
+
+def test_a_real_trace_nests_in_floating_point(export):
+    model = layerclock.instrument(nested_model())
+    fit(model, epochs=3)
+    (spans,) = tracks_of(export(".trace.json", layerclock.report(model))).values()
+    assert [name for *_, name in spans].count("block/inner") == 2 * 8
 
 
 def test_trace_has_a_track_for_each_replica_gpu_and_overlapping_thread(export):

@@ -38,9 +38,10 @@ def _entries(profile: Profile, origin: float, first_thread: int) -> Iterator[dic
     threads: dict[str, int] = {}
 
     def span(name: str, kind: str, start: float, end: float, track: str) -> dict[str, Any]:
-        begin, finish = (round((time - origin) * 1e9) for time in (start, end))
+        # Eighths of a microsecond add up exactly, so that no span overshoots its parent's end.
+        begin, finish = (round((time - origin) * 8e6) / 8 for time in (start, end))
         thread = threads.setdefault(track, first_thread + len(threads))
-        times = {"ts": begin / 1e3, "dur": (finish - begin) / 1e3}
+        times = {"ts": begin, "dur": finish - begin}
         return {"ph": "X", "name": name, "cat": kind, "tid": thread, **times}
 
     for shelf, events in _shelved(steps_of(profile)):

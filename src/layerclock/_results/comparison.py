@@ -17,7 +17,7 @@ Verdict: TypeAlias = Literal["slower", "faster", "noise"]
 _LEAST_STEPS = 5
 _LEAST_RATIO = 1.2
 _LEAST_SHARE = 0.02  # of the step
-_LEAST_SECONDS = 50e-6
+_LEAST_SECONDS = 100e-6
 # A busy machine slows every part alike. Up to this factor, that is taken out.
 _MOST_DRIFT = 1.5
 _DRIFT_WORTH_A_WARNING = 1.1
@@ -93,7 +93,7 @@ def compare(before: Profile, after: Profile) -> Comparison:
     judge = _Judge(before, after, pairs)
     layers = tuple(judge.layer(old, new) for old, new in pairs)
     phases = {
-        phase: judge.change(phase, timing, after.phases[phase])
+        phase: judge.change(phase, timing, after.phases[phase], phase in ("data", "other"))
         for phase, timing in before.phases.items()
         if timing or after.phases[phase]
     }
@@ -105,7 +105,7 @@ def compare(before: Profile, after: Profile) -> Comparison:
     real = [*layers, *phases.values(), *(judge.change("", None, row._both) for row in added)]
     real += [judge.change("", row._both, None) for row in removed]
     return Comparison(
-        step=_explained(judge.change("step", before.step, after.step), real),
+        step=_explained(judge.change("step", before.step, after.step, in_python=True), real),
         phases=phases,
         layers=layers,
         added=tuple(row.path for row in added),
@@ -133,6 +133,9 @@ class _Judge:
         self.enough = all(
             p.step.count >= _LEAST_STEPS and not p._only_warmup for p in (before, after)
         )
+        self._dispatch = min(
+            each.median if (each := p.phases.other) else 0 for p in (before, after)
+        )
         parts = [(timing, after._outside.get(phase)) for phase, timing in before._outside.items()]
         parts += [(old._both_self, new._both_self) for old, new in pairs]  # type: ignore[misc]
         ratios = [new.median / old.median for old, new in parts if old and new and old.median]
@@ -146,22 +149,28 @@ class _Judge:
         whole = _explained(self.change(new.path, old._both, new._both), [forward, backward])
         return replace(whole, forward=forward, backward=backward)
 
-    def change(self, name: str, old: Timing | None, new: Timing | None) -> Change:
+    def change(
+        self, name: str, old: Timing | None, new: Timing | None, in_python: bool = False
+    ) -> Change:
+        """Python's own time, which `other` gauges, can double from one run to the next."""
+        floor = max(self._floor, self._dispatch if in_python else 0)
         drift = min(max(self.drift, 1 / _MOST_DRIFT), _MOST_DRIFT)
         verdict: Verdict = "noise"
-        if self._is_above(new, old, drift):
+        if self._is_above(new, old, drift, floor):
             verdict = "slower"
-        elif self._is_above(old, new, 1 / drift):
+        elif self._is_above(old, new, 1 / drift, floor):
             verdict = "faster"
         return Change(name, old.median if old else None, new.median if new else None, verdict)
 
-    def _is_above(self, high: Timing | None, low: Timing | None, drift: float) -> bool:
+    def _is_above(
+        self, high: Timing | None, low: Timing | None, drift: float, floor: float
+    ) -> bool:
         """Beyond the floors, nine in ten of its steps must be above nine in ten of the other's."""
         if high is None or not self.enough:
             return False
         drift = max(drift, 1.0)
         base = low.median * drift if low else 0.0
-        if high.median < max(_LEAST_RATIO * base, base + self._floor):
+        if high.median < max(_LEAST_RATIO * base, base + floor):
             return False
         return low is None or _deciles(high)[0] > min(_deciles(low)[-1] * drift, 2 * base)
 

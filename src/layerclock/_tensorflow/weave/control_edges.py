@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -11,13 +12,15 @@ from layerclock._tensorflow.weave.edges import Edges
 from layerclock._tensorflow.weave.library import CALLERS
 from layerclock._tensorflow.weave.schedule import Segment
 
+_NEVER_REWRITTEN = re.compile("^Assign|^ResourceApply|Backprop|Grad$")
+
 
 class ControlEdges(Edges):
     """No tensor goes through a marker.
 
-    Grappler does not fuse an op that has a control edge, so the edges go to identities beside it.
-    Gradients and updates do without: they have next to nothing to fuse, and each identity makes
-    Grappler slower.
+    Grappler neither fuses nor rearranges an op that has a control edge, which would change its
+    speed and its rounding. So the edges go to identities beside it, except where Grappler leaves
+    the op alone anyway: each identity makes Grappler slower.
     """
 
     def _needs(self, node: Node) -> list[Value]:
@@ -81,9 +84,7 @@ class GpuControlEdges(ControlEdges):
 
 
 def _needs_identity(node: Node) -> bool:
-    """A control edge from a call, branch or loop would not wait for its results."""
-    late = any(frame.phase in ("backward", "optimizer") for frame in node.place)
-    return node.op in CALLERS or not late
+    return not _NEVER_REWRITTEN.search(node.op)
 
 
 def _maker(value: Value) -> Node:
