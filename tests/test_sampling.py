@@ -97,8 +97,7 @@ def test_untimed_steps_run_the_untouched_function(compiled, steps_per_execution)
     fit(layerclock.instrument(model, every=4), epochs=steps_per_execution)
     layerclock.reset(model)
     marked = functions_run(lambda: fit(model, epochs=3 * steps_per_execution))
-    assert len(marked) == 12
-    assert 2 <= sum(marked) <= 4
+    assert (len(marked), sum(marked), marked[0]) == (12, 3, True)
     assert layerclock.report(model).step.count == sum(marked) * steps_per_execution
 
 

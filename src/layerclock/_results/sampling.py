@@ -29,6 +29,9 @@ class Sampler:
 
     def __init__(self, every: int) -> None:
         self._every = every
+        self.restart()
+
+    def restart(self) -> None:
         self._count = 0
         self._chosen = 0  # the count of the next step to time
         self._untimed = 0

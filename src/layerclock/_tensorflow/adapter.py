@@ -110,8 +110,11 @@ def report(model: Any, mode: Mode | None) -> Profile:
 
 
 def reset(model: Any) -> None:
-    for track in _session_of(model).tracks:
+    session = _session_of(model)
+    for track in session.tracks:
         track.journal.clear()
+    for sampler, _ in list(session.samplers.values()):
+        sampler.restart()
 
 
 def remove(model: Any) -> None:
