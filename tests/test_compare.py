@@ -52,6 +52,12 @@ def test_a_slower_pass_is_found_whatever_the_load(load):
     assert any("Most parts take" in each for each in comparison.warnings) == (load != 1)
 
 
+def test_the_verdict_names_a_phase_that_changed_more_than_any_layer():
+    comparison = layerclock.compare(run(), run(COSTS | {"data": 90, "backward b": 30}))
+    assert comparison["b"].verdict == "slower"
+    assert "The largest change is in data" in str(comparison)
+
+
 def test_the_gate_has_a_threshold():
     comparison = layerclock.compare(run(), run(COSTS | {"data": 8}))
     assert [each.name for each in comparison.regressions(0.1)] == ["step", "data"]

@@ -12,6 +12,7 @@ from rich.text import Text
 from layerclock._render.printing import Printable
 from layerclock._render.text import counted, duration, plain
 from layerclock._results.comparison import Change, Comparison
+from layerclock._results.sites import PASSES
 
 _MOST_LAYERS = 30
 _MOST_NAMES = 10
@@ -74,7 +75,9 @@ def _verdict(comparison: Comparison) -> str:
     step = comparison.step
     real = [each for each in comparison.layers if not each.within_noise]
     leaves = [each for each in real if not any(o.name.startswith(f"{each.name}/") for o in real)]
-    parts = leaves or [each for each in comparison.phases.values() if not each.within_noise]
+    phases = [each for each in comparison.phases.values() if not each.within_noise]
+    # A pass is named only if no layer accounts for it.
+    parts = leaves + [each for each in phases if not (leaves and each.name in PASSES)]
     if step.within_noise and not parts:
         return "No change is beyond noise."
     amount = "" if step.change is None else f"{abs(step.change):.0%} "
@@ -83,5 +86,6 @@ def _verdict(comparison: Comparison) -> str:
     )
     if largest := max(parts, key=_moved, default=None):
         by = duration(_moved(largest))
-        sentence += f" The largest change is in {largest.name}: {by} {largest.verdict}."
+        among = " among what both have" if comparison.added or comparison.removed else ""
+        sentence += f" The largest change{among} is in {largest.name}: {by} {largest.verdict}."
     return sentence
