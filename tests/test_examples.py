@@ -20,3 +20,12 @@ def test_example(example, rows, capsys):
     lines = capsys.readouterr().out.splitlines()
     for start in [*rows, "Slowest: "]:
         assert any(line.startswith(start) for line in lines), start
+
+
+def test_channel_sweep(tmp_path, capsys):
+    example = runpy.run_path(str(EXAMPLES / "channel_sweep.py"))
+    example["main"](tmp_path / "sweep.png", budget=0.01)
+    printed = capsys.readouterr().out
+    assert [f"conv_{n}: predict" in printed for n in "123"] == [True] * 3
+    assert "failed" not in printed
+    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")

@@ -11,10 +11,13 @@ from layerclock._adapters import require_tensorflow_backend as _require_tensorfl
 from layerclock._api import compare, instrument, profiling, region, remove, report, reset, step
 from layerclock._errors import LayerclockError, UnknownNameError
 from layerclock._files.loading import load
+from layerclock._probes import ops, sweep, time_layer
 from layerclock._results.comparison import Change, Comparison
 from layerclock._results.lifecycle import Lifecycle
 from layerclock._results.merging import merge
+from layerclock._results.ops import Ops
 from layerclock._results.profile import Event, Phases, Profile, Row, Timing
+from layerclock._results.sweep import Sweep
 
 if TYPE_CHECKING:
     from layerclock._tensorflow.keras_callback import Callback as Callback
@@ -26,21 +29,26 @@ __all__ = [
     "Event",
     "LayerclockError",
     "Lifecycle",
+    "Ops",
     "Phases",
     "Profile",
     "Row",
+    "Sweep",
     "Timing",
     "UnknownNameError",
     "compare",
     "instrument",
     "load",
     "merge",
+    "ops",
     "profiling",
     "region",
     "remove",
     "report",
     "reset",
     "step",
+    "sweep",
+    "time_layer",
 ]
 
 

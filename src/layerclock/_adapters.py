@@ -41,6 +41,11 @@ def adapter_for(model: object) -> Adapter:
     return adapter
 
 
+def require_tensorflow_model(model: object, purpose: str) -> None:
+    if adapter_for(model) is not sys.modules.get(_TENSORFLOW_ADAPTER):
+        raise TypeError(f"{purpose} works on Keras and TensorFlow only. Use instrument and report.")
+
+
 def require_tensorflow_backend() -> None:
     import keras
 

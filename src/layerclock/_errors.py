@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import importlib
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,13 @@ def unsupported_versions(cause: Exception) -> LayerclockError:
         f"layerclock cannot hook into this TensorFlow and Keras ({cause!r}). "
         'Install the releases that it supports: pip install ".[tensorflow]" in its source folder.'
     )
+
+
+def gist(error: BaseException) -> str:
+    """A framework's message as one short line, without its colours or its list of arguments."""
+    text = re.sub(r"\x1b\[\d+m", "", str(error)).partition("Arguments received by")[0]
+    text = re.sub(r"(?s)\Ain user code:.*\n\n    (\w+: )?", "", text.strip())
+    return " ".join(text.split())[:300]
 
 
 def optional_import(module: str, purpose: str) -> Any:

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from rich.console import Console
 from rich.progress import track
 
 import layerclock
-from layerclock._errors import LayerclockError, optional_import
+from layerclock._errors import LayerclockError, gist, optional_import
 
 _NOTE = "The input is random. The optimizer, Adam, and the loss, a mean square, are stand-ins."
 
@@ -43,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
 def _gist(error: Exception) -> str:
     while isinstance(error.__cause__ or error.__context__, Exception):
         error = error.__cause__ or error.__context__  # type: ignore[assignment]
-    return " ".join(str(error).split())[:300]
+    return gist(error)
 
 
 def _load(path: str) -> Any:
@@ -69,25 +68,18 @@ def _load(path: str) -> Any:
 def _generated_input(model: Any, batch_size: int, shapes: Sequence[tuple[int, ...]]) -> Any:
     import keras
 
+    from layerclock._tensorflow.layer_inputs import random_values
+
     declared = getattr(model, "inputs", None) or [keras.Input(shape) for shape in shapes]
     if not declared or (shapes and len(shapes) != len(declared)):
         wanted = f"its {len(declared)} inputs" if declared else "its inputs"
         raise LayerclockError(f"Give --input-shape once for each of {wanted}, such as 224,224,3.")
-    rng, values = np.random.default_rng(0), []
-    layers = model._flatten_layers()
-    ids = min(
-        (each.input_dim for each in layers if isinstance(each, keras.layers.Embedding)), default=0
-    )
+    values = []
     for index, spec in enumerate(declared):
         shape = (spec.shape[0] or batch_size, *(shapes[index] if shapes else spec.shape[1:]))
         if None in shape:
             raise LayerclockError(f"An input has the shape {spec.shape[1:]}. Give --input-shape.")
-        if spec.dtype == "string":
-            values.append(keras.ops.convert_to_tensor(np.full(shape, "text").tolist(), "string"))
-        elif "float" in spec.dtype and not ids:
-            values.append(rng.normal(size=shape).astype(spec.dtype))
-        else:  # Keras lets floats hold an embedding's ids too
-            values.append(rng.integers(ids or 2, size=shape).astype(spec.dtype))
+        values.append(random_values(shape, spec.dtype, model))
     structure = getattr(model, "input", None) if getattr(model, "inputs", None) else None
     if structure is None:
         return values[0] if len(values) == 1 else values

@@ -6,15 +6,25 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from layerclock._errors import LayerclockError
 from layerclock._files import schema
-from layerclock._render import chart, page, pstats_file, sheet, trace
+from layerclock._render import (
+    chart,
+    drawing,
+    page,
+    pstats_file,
+    sheet,
+    sweep_chart,
+    sweep_sheet,
+    trace,
+)
 from layerclock._results.profile import Profile
+from layerclock._results.sweep import Sweep
 
 
 def _json(data: Any) -> str:
@@ -33,19 +43,27 @@ _FORMATS: dict[str, Callable[[Profile], str | bytes]] = {
 }
 
 
-def suffix_of(path: str | os.PathLike[str]) -> str:
+_SWEEP_FORMATS: dict[str, Callable[[Sweep], str | bytes]] = {
+    ".json": lambda sweep: _json(sweep_sheet.to_data(sweep)),
+    ".csv": sweep_sheet.to_csv,
+    ".png": partial(sweep_chart.to_image, kind="png"),
+    ".svg": partial(sweep_chart.to_image, kind="svg"),
+}
+
+
+def suffix_of(path: str | os.PathLike[str], formats: Collection[str] = _FORMATS) -> str:
     name = Path(path).name.lower()
-    if suffix := next((each for each in _FORMATS if name.endswith(each)), None):
+    if suffix := next((each for each in formats if name.endswith(each)), None):
         return suffix
     raise ValueError(
-        f"The suffix of {os.fspath(path)!r} names no format. Use {', '.join(sorted(_FORMATS))}."
+        f"The suffix of {os.fspath(path)!r} names no format. Use {', '.join(sorted(formats))}."
     )
 
 
 def check(path: str | os.PathLike[str]) -> None:
     """Raise now what saving would raise after a long run, as far as that can be known."""
     if suffix_of(path) in (".png", ".svg"):
-        chart.require_matplotlib()
+        drawing.require_matplotlib()
     check_folder(path)
 
 
@@ -58,14 +76,17 @@ def check_folder(path: str | os.PathLike[str]) -> None:
 
 def save(profile: Profile, path: str | os.PathLike[str]) -> None:
     check(path)
-    content = _FORMATS[suffix_of(path)](profile)
-    # A lone surrogate in a name becomes the escape that JSON has for it.
-    write(
-        path, content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
-    )
+    write(path, _FORMATS[suffix_of(path)](profile))
 
 
-def write(path: str | os.PathLike[str], content: bytes) -> None:
+def save_sweep(sweep: Sweep, path: str | os.PathLike[str]) -> None:
+    check_folder(path)
+    write(path, _SWEEP_FORMATS[suffix_of(path, _SWEEP_FORMATS)](sweep))
+
+
+def write(path: str | os.PathLike[str], content: str | bytes) -> None:
+    if isinstance(content, str):  # a lone surrogate in a name becomes JSON's escape for it
+        content = content.encode("utf-8", "backslashreplace")
     target = Path(os.path.realpath(path))  # so that a link stays a link
     draft = target.with_name(f".layerclock-{secrets.token_hex(8)}")
     try:

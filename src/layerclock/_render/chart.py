@@ -2,48 +2,29 @@
 
 from __future__ import annotations
 
-import io
-import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from layerclock._errors import optional_import
-from layerclock._render import prose
+from layerclock._render import drawing, prose
 from layerclock._render.lines import Line, View, layer_lines, rest_lines
 from layerclock._render.text import duration, printable, unit_for
-from layerclock._results.profile import Profile
+from layerclock._results.profile import CHART_LAYERS, Profile
 
-DEFAULT_TOP = 25
 _COLOURS = {"forward": "#2f7ed8", "backward": "#e07424", "undivided": "#9aa3ad"}
 _LONGEST_LABEL = 48
 
 
-def require_matplotlib() -> None:
-    optional_import("matplotlib", "A chart")
-
-
 def plot(profile: Profile, top: int | None, ax: Any) -> Any:
-    require_matplotlib()
     lines = _lines(profile, top)
-    if ax is None:
-        from matplotlib import pyplot
-
-        ax = pyplot.figure(**_figure_options(lines)).subplots()
+    ax = drawing.axes(ax, _figure_options(lines))
     _draw(profile, lines, ax, as_text=False)
     return ax.figure
 
 
 def to_image(profile: Profile, kind: str) -> bytes:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    lines, out = _lines(profile, DEFAULT_TOP), io.BytesIO()
-    with rc_context({"svg.fonttype": "none", "text.usetex": False}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG's viewer has its own fonts
-        figure = Figure(**_figure_options(lines))
-        _draw(profile, lines, figure.subplots(), as_text=kind == "svg")
-        figure.savefig(out, format=kind, dpi=150)
-    return out.getvalue()
+    lines = _lines(profile, CHART_LAYERS)
+    return drawing.image(kind, _figure_options(lines), partial(_draw, profile, lines))
 
 
 def _lines(profile: Profile, top: int | None) -> list[Line]:
@@ -74,11 +55,8 @@ def _draw(profile: Profile, lines: Sequence[Line], ax: Any, as_text: bool) -> No
         elif line.spread:
             ax.errorbar(end, place, xerr=end * line.spread, color="#30363d", capsize=2, linewidth=1)
 
-    texts = [*map(printable, prose.header(profile)), *(_shortened(line.label) for line in lines)]
-    fonts, missing = _fonts_for("".join(texts))
-    spelled = {} if as_text else {ord(c): c.encode("unicode_escape").decode() for c in missing}
-    title, subtitle, *labels = (text.translate(spelled) for text in texts)
-    style = {"parse_math": False, "fontfamily": fonts}
+    texts = [*prose.header(profile), *(_shortened(line.label) for line in lines)]
+    (title, subtitle, *labels), style = drawing.lettering(texts, as_text)
     ax.set_yticks(places, labels, **style)
     ax.set_title(f"{title}\n{subtitle}", loc="right", fontsize=9, **style)
     ax.set_xlabel(f"median {unit_name} a step, ± half the interquartile range")
@@ -92,20 +70,3 @@ def _draw(profile: Profile, lines: Sequence[Line], ax: Any, as_text: bool) -> No
 def _shortened(label: str) -> str:
     text = printable(label)
     return text if len(text) <= _LONGEST_LABEL else f"…{text[1 - _LONGEST_LABEL :]}"
-
-
-def _fonts_for(text: str) -> tuple[list[str], set[str]]:
-    """The font families that cover `text`, and the characters that no installed font has."""
-    from matplotlib import font_manager, rcParams
-
-    def lacking(path: str, characters: set[str]) -> set[str]:
-        font = font_manager.get_font(path)
-        return {each for each in characters if not font.get_char_index(ord(each))}
-
-    fonts = list(rcParams["font.family"])
-    missing = lacking(font_manager.findfont(font_manager.FontProperties()), set(text))
-    for entry in font_manager.fontManager.ttflist:
-        usable = entry.style == "normal" and "Last Resort" not in entry.name
-        if missing and usable and (fewer := lacking(entry.fname, missing)) != missing:
-            fonts, missing = [*fonts, entry.name], fewer
-    return fonts, missing

@@ -72,7 +72,7 @@ def share(weight: float, profile: Profile) -> float:
     return weight / (profile.step.median * profile.step.count or 1)
 
 
-def _spread(timing: Timing | None) -> float | None:
+def spread(timing: Timing | None) -> float | None:
     """Half the interquartile range over the median."""
     if timing is None or len(timing.samples) < 4 or not timing.median:
         return None
@@ -101,7 +101,7 @@ def line_of(row: Row, label: str, own: bool) -> Line:
     calls = f" ×{row.calls:.3g}" if row.calls not in (0, 1) else ""
     costs = Cost.of(forward), Cost.of(backward)
     return Line(
-        label + calls, row.type, *costs, host=Cost.of(host), spread=_spread(both), note=row.note
+        label + calls, row.type, *costs, host=Cost.of(host), spread=spread(both), note=row.note
     )
 
 
@@ -170,10 +170,10 @@ def rest_lines(profile: Profile, view: View) -> list[Line]:
     outside = [Cost.of(profile._outside.get(each)) for each in PASSES]
     if any(outside):
         forward, backward = outside
-        spread = _spread(profile._outside.get(None))
-        lines.append(Line("outside layers", "", forward, backward, host=host(None), spread=spread))
+        width = spread(profile._outside.get(None))
+        lines.append(Line("outside layers", "", forward, backward, host=host(None), spread=width))
     lines += [
-        Line(phase, undivided=Cost.of(timing), host=host(phase), spread=_spread(timing))
+        Line(phase, undivided=Cost.of(timing), host=host(phase), spread=spread(timing))
         for phase in PHASES
         if phase not in PASSES and (timing := profile._outside.get(phase))
     ]

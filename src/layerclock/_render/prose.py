@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from layerclock._render.lines import Cost, Line, own_lines, share
-from layerclock._render.text import counted, dimensions, duration, percent
+from layerclock._render.lines import Cost, Line, own_lines, share, spread
+from layerclock._render.text import counted, dimensions, duration, percent, printable
 from layerclock._results.profile import Profile, Row
 from layerclock._results.sites import PASSES
 
-_EXECUTION = {"eager": "eager", "graph": "graph mode", "xla": "XLA"}
+EXECUTION_NAMES = {"eager": "eager", "graph": "graph mode", "xla": "XLA"}
 _PARTS = {
     "data": "the wait for data",
     "forward": "the forward pass outside layers",
@@ -37,7 +37,7 @@ def where(profile: Profile) -> str:
 
 
 def header(profile: Profile) -> list[str]:
-    facts = [profile.mode, _EXECUTION[profile.execution], where(profile)]
+    facts = [profile.mode, EXECUTION_NAMES[profile.execution], where(profile)]
     if profile.batch_shape is not None:
         facts.append(f"batch {dimensions(profile.batch_shape)}")
     if profile._only_warmup:
@@ -49,6 +49,19 @@ def header(profile: Profile) -> list[str]:
         steps += f" ({duration(profile._warmup_seconds)})" if profile.warmup else ""
     median = f"Median step {duration(profile.step.median)}"
     return [f"{profile.model}: {', '.join(facts)}", f"{median}; {steps}"]
+
+
+def row_sentence(row: Row) -> str:
+    """One row on its own."""
+    times = [
+        f"{each} {duration(timing.median)}" + (f" ±{wide:.0%}" if (wide := spread(timing)) else "")
+        for each in PASSES
+        if (timing := getattr(row, each))
+    ]
+    if row._both:
+        times.append(f"medians of {counted(row._both.count, 'step')}")
+    parts = [", ".join(times), row.note]
+    return printable(f"{row.path} ({row.type}): {'; '.join(filter(None, parts))}")
 
 
 def callbacks(profile: Profile) -> str | None:

@@ -35,15 +35,23 @@ def _cells(row: Row) -> list[Any]:
 
 
 def to_dataframe(profile: Profile) -> Any:
-    pandas = optional_import("pandas", "A DataFrame")
-    frame = pandas.DataFrame(list(map(_cells, profile.layers)), columns=_COLUMNS)
-    return frame.astype(dict.fromkeys(_SECONDS, float))
+    return dataframe_of(_COLUMNS, list(map(_cells, profile.layers)))
 
 
 def to_csv(profile: Profile) -> str:
+    return csv_of(_COLUMNS, list(map(_cells, profile.layers)))
+
+
+def dataframe_of(columns: list[str], rows: list[list[Any]]) -> Any:
+    """Columns whose names end in `_s` are seconds."""
+    frame = optional_import("pandas", "A DataFrame").DataFrame(rows, columns=columns)
+    return frame.astype({name: float for name in columns if name.endswith("_s")})
+
+
+def csv_of(columns: list[str], rows: list[list[Any]]) -> str:
     out = io.StringIO()
     out.write("\ufeff")  # without which Excel misreads UTF-8
-    csv.writer(out).writerows([_COLUMNS, *(map(_inert, _cells(row)) for row in profile.layers)])
+    csv.writer(out).writerows(map(_inert, row) for row in [columns, *rows])
     return out.getvalue()
 
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from layerclock._render.table import Table
     from layerclock._results.lifecycle import Lifecycle
 
+CHART_LAYERS = 25
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -83,6 +85,11 @@ class Row:
     _both_self: Timing | None = field(repr=False)
     _both_host: Timing | None = field(repr=False)
     _both_self_host: Timing | None = field(repr=False)
+
+    def __str__(self) -> str:
+        from layerclock._render.prose import row_sentence
+
+        return row_sentence(self)
 
 
 @dataclass(frozen=True)
@@ -190,7 +197,7 @@ class Profile:
 
         save(self, path)
 
-    def plot(self, *, top: int | None = 25, ax: Any = None) -> Any:
+    def plot(self, *, top: int | None = CHART_LAYERS, ax: Any = None) -> Any:
         """Draw the `top` slowest layers as bars, on `ax` if given. Return matplotlib's figure."""
         from layerclock._render.chart import plot
 

@@ -13,10 +13,10 @@ from layerclock._errors import suggest
 
 def positive_or_none(name: str, value: Any) -> int | None:
     """Check an argument that is a count of at least 1, or None for no limit."""
-    return None if value is None else _positive(name, value, "Pass None for no limit.")
+    return None if value is None else positive(name, value, "Pass None for no limit.")
 
 
-def _positive(name: str, value: Any, remedy: str) -> int:
+def positive(name: str, value: Any, remedy: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a whole number, not {value!r}. {remedy}")
     if value < 1:
@@ -51,7 +51,7 @@ class Selection:
     def parse(cls, every: int, depth: int | None, only: str | Iterable[str] | None) -> Selection:
         """Check the arguments of `instrument`."""
         every, depth = (
-            _positive("every", every, "Pass 1 to time every step."),
+            positive("every", every, "Pass 1 to time every step."),
             positive_or_none("depth", depth),
         )
         if only is None:

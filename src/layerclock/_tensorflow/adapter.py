@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import tensorflow as tf
@@ -27,10 +28,11 @@ from layerclock._tensorflow import (
     replica_hooks,
     twins,
 )
+from layerclock._tensorflow.cursor import eager_cursor
 from layerclock._tensorflow.frames import Frame, Kind
 from layerclock._tensorflow.layer_tree import LayerTree
 from layerclock._tensorflow.scopes import Inside, Region, StepStart
-from layerclock._tensorflow.session import Session, sessions
+from layerclock._tensorflow.session import Session, sessions, trials
 
 _HOOKS = (
     gpus,
@@ -46,6 +48,7 @@ _HOOKS = (
 
 _lock = threading.RLock()
 _hooks = ExitStack()  # they are in place only while some model is instrumented
+_hooked = False
 _finalizers: dict[int, Any] = {}
 
 
@@ -58,7 +61,7 @@ def check(model: Any, selection: Selection) -> None:
             "steps begin. Add one that runs the forward pass."
         )
     op_library.load()
-    if selection.patterns and _is_built(model):
+    if selection.patterns and is_built(model):
         complaints = selection.complaints(LayerTree(model, selection).paths())
         if complaints:
             raise UnknownNameError(" ".join(complaints))
@@ -75,27 +78,64 @@ def instrument(model: Any, selection: Selection) -> None:
             session.replaced_step_functions = previous.has_seeded_ops
             session.fitting = previous.fitting
             return
-        first = not _finalizers
         _finalizers[id(model)] = weakref.finalize(model, _forget, id(model))
         _finalizers[id(model)].atexit = False
         try:
-            if first:
+            _hook(session)
+            session.replaced_step_functions = keras_hooks.replace_step_functions(model)
+        except BaseException:
+            _forget(id(model))
+            raise
+
+
+@contextmanager
+def instrumented_apart(model: Any) -> Iterator[Session]:
+    """Record `model` for a while. What the user records of it, or of a part, notices nothing."""
+    gpus.check()
+    op_library.load()
+    session, last_model = Session(model, Selection()), eager_cursor().last_model
+    with _lock:
+        aside = {id(m): sessions.pop(id(m)) for m in session.tree.members() if id(m) in sessions}
+        sessions[id(model)] = session
+        trials.add(session)
+    try:
+        _hook(session)
+        yield session
+    finally:
+        with _lock:
+            del sessions[id(model)]
+            sessions.update(aside)
+            trials.remove(session)
+            eager_cursor().last_model = last_model
+            _unhook(session)
+
+
+def _hook(session: Session) -> None:
+    global _hooked
+    with _lock:
+        try:
+            if not _hooked:
+                _hooked = True
                 for hooks in _HOOKS:
                     hooks.install(_hooks)
-            session.replaced_step_functions = keras_hooks.replace_step_functions(model)
-            if isinstance(model, tf.Module):
-                module_hooks.hook_modules_of(session)
-        except BaseException as error:
-            _forget(id(model))
-            if isinstance(error, AttributeError | KeyError):
-                raise unsupported_versions(error) from error
-            raise
+        except (AttributeError, KeyError) as error:
+            raise unsupported_versions(error) from error
+        if isinstance(session.tree.root.layer(), tf.Module):
+            module_hooks.hook_modules_of(session)
+
+
+def _unhook(session: Session) -> None:
+    global _hooked
+    families.discard(session)
+    if not sessions:
+        _hooks.close()
+        _hooked = False
 
 
 def report(model: Any, mode: Mode | None) -> Profile:
     session = _session_of(model)
     session.tree.grow(session.tree.root)
-    complaints = session.selection.complaints(session.tree.paths()) if _is_built(model) else []
+    complaints = session.selection.complaints(session.tree.paths()) if is_built(model) else []
     devices = [tf.DeviceSpec.from_string(device) for device in session.devices]
     return take_snapshot(
         [track.journal for track in session.tracks],
@@ -130,7 +170,7 @@ def open_scope(region: str | None) -> Inside:
     return StepStart(Frame(Kind.GROUP)) if region is None else Region(region)
 
 
-def _is_built(model: Any) -> bool:
+def is_built(model: Any) -> bool:
     return bool(model.variables if isinstance(model, tf.Module) else model.built)
 
 
@@ -147,8 +187,6 @@ def _forget(model_id: int) -> Session | None:
     with _lock:
         session = sessions.pop(model_id, None)
         if session is not None:
-            families.discard(session)
             _finalizers.pop(model_id).detach()
-            if not _finalizers:
-                _hooks.close()
+            _unhook(session)
         return session

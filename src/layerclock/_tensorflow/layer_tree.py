@@ -159,6 +159,9 @@ class LayerTree:
     def paths(self) -> list[str]:
         return [branch.path for branch in self._branches[1:] if branch.layer() is not None]
 
+    def path_of(self, layer: Any) -> str | None:
+        return branch.path if (branch := self._known(layer)) else None
+
     def timed_paths(self) -> dict[int, str]:
         return {branch.number: branch.path for branch in list(self._branches) if branch.timed}
 

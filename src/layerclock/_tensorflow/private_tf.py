@@ -21,7 +21,12 @@ from tensorflow.python.eager.polymorphic_function.atomic_function import (
 )
 from tensorflow.python.framework import op_def_registry, ops
 from tensorflow.python.framework.errors import OpError
-from tensorflow.python.ops import gen_math_ops, gradients_util, handle_data_util
+from tensorflow.python.ops import (
+    gen_math_ops,
+    gradients_util,
+    handle_data_util,
+    stateful_random_ops,
+)
 from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 from tensorflow.python.profiler import trace
 
@@ -136,6 +141,16 @@ def device_scope() -> str:
     """The device that a `tf.device` block has chosen for eager ops, if it names a type."""
     current = context.context()
     return str(current.device_name) if current.device_spec.device_type else ""
+
+
+def op_seeds() -> Any:
+    """The `random.Random` from which eager ops draw their seeds, once a global seed is set."""
+    return getattr(context.context(), "_rng", None)
+
+
+def global_generator() -> Any:
+    """None until it has been used."""
+    return stateful_random_ops.global_generator
 
 
 def replica_of_this_thread() -> int:

@@ -73,6 +73,7 @@ class Session:
 
 # By the id of the model, since a layer need not be hashable.
 sessions: dict[int, Session] = {}
+trials: set[Session] = set()  # those whose steps layerclock runs itself
 
 Standings: TypeAlias = dict[Track, Standing]
 

@@ -63,7 +63,7 @@ class TrainingWatch:
             adapter = adapter_for(model)
             from layerclock._tensorflow import private_tf, session
 
-            if method == "__call__" and not private_tf.tape_is_active():
+            if session.trials or (method == "__call__" and not private_tf.tape_is_active()):
                 return None
             if trained is None:
                 self._trained.append(trained := _Trained(weakref.ref(model)))

@@ -15,7 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 from layerclock import _core
-from layerclock._errors import log
+from layerclock._errors import gist, log
 from layerclock._results.sites import EXECUTIONS, Signal
 from layerclock._tensorflow import families, gpus, op_library, private_tf, turns
 from layerclock._tensorflow.cursor import EagerCursor, eager_cursor, lend_lane_to_twin
@@ -184,9 +184,8 @@ def _abort_steps_begun_in(twin: Twin, cursor: EagerCursor) -> None:
 def _give_up(twin: Twin, error: BaseException) -> None:
     twin.functions = ()
     log.debug("layerclock: a function could not be marked", exc_info=error)
-    reason = " ".join(str(error).split())[:300]
     for session in twin.sessions:
         session.complain(
             "A compiled function runs without markers, so the layers in it are not timed. "
-            f"Training is not affected. The cause was {type(error).__name__}: {reason}"
+            f"Training is not affected. The cause was {type(error).__name__}: {gist(error)}"
         )

@@ -1,0 +1,147 @@
+"""The public functions that run steps of their own: `ops`, `time_layer` and `sweep`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, Literal
+
+from layerclock._adapters import require_tensorflow_model
+from layerclock._errors import log
+from layerclock._results.ops import Ops
+from layerclock._results.profile import Row
+from layerclock._results.sites import EXECUTIONS, Execution
+from layerclock._results.sweep import Sweep
+from layerclock._sweeps import sweeping
+from layerclock._sweeps.grid import Grid
+from layerclock._sweeps.rounds import Bench, first_turn, take_rounds
+from layerclock._sweeps.settings import Settings, checked_budget
+from layerclock._sweeps.steadiness import with_verdict
+
+
+def ops(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    layer: Any = None,
+    *,
+    training: bool = True,
+    execution: Execution | None = None,
+) -> Ops:
+    """Run a few steps on one batch, and list the ops in each layer and pass with their times.
+
+    Weights, optimizer, metrics, random state and any recording are left as they were.
+
+    Args:
+        model: A Keras model or a `tf.Module`, instrumented or not.
+        x: One batch of inputs.
+        y: Its labels. Without them, the backward pass starts from a stand-in loss.
+        layer: List only this layer and those in it: a name, a path or the layer itself.
+        training: False lists the ops of inference.
+        execution: "eager", "graph" or "xla". By default, as the model was compiled.
+    """
+    if execution is not None and execution not in EXECUTIONS:
+        raise ValueError(f"execution must be 'eager', 'graph' or 'xla', not {execution!r}.")
+    require_tensorflow_model(model, "ops")
+    from layerclock._tensorflow import model_ops
+
+    return model_ops.ops(model, x, y, layer, training, execution)
+
+
+def time_layer(
+    layer: Any,
+    input_shape: Any,
+    *,
+    execution: Literal["graph", "xla"] = "graph",
+    training: bool = True,
+    dtype: Any = None,
+    input_gradient: bool = True,
+    budget: float = 3.0,
+) -> Row:
+    """Time one layer alone, forward and backward, and leave it as it was.
+
+    Args:
+        layer: A Keras layer or a `tf.Module`, built or not.
+        input_shape: A shape with its batch size, an example tensor, or a list or dict of those.
+        execution: How to compile it.
+        training: False times inference, which has no backward pass.
+        dtype: A dtype or policy to compute in, or an integer dtype for the generated input.
+        input_gradient: False leaves out the input's gradient, as a model's first layer does.
+        budget: Seconds after which to stop even if the medians are not steady.
+    """
+    settings = Settings(input_shape, execution, training, dtype, input_gradient)
+    budget = checked_budget(budget)
+    with ExitStack() as undo:
+        runner = first_turn(_bench(undo, layer, {}, settings), budget)
+        take_rounds([runner], budget)
+        measured = runner.result()
+    if (row := with_verdict(measured)) is not measured:
+        log.warning("layerclock: %r is %s", row.name, row.note)
+    return row
+
+
+def sweep(
+    layer: Any,
+    input_shape: Any = None,
+    *,
+    input_channels: Any = None,
+    batch_size: Any = None,
+    execution: Any = "graph",
+    training: Any = True,
+    dtype: Any = None,
+    input_gradient: Any = True,
+    budget: float = 1.0,
+    progress: bool = True,
+    **arguments: Any,
+) -> Sweep:
+    """Time a layer at each point of a grid. Each argument that is a list is an axis.
+
+    A point that fails keeps its error. After Ctrl-C, the points timed so far are returned.
+
+    Args:
+        layer: A layer to vary, which is left as it was, or a class or function that makes one.
+        input_shape: As for `time_layer`. By default, the shape that the layer has in its model.
+        input_channels: Replaces the size of the input's channel axis.
+        batch_size: Replaces the size of the input's first axis. Where that is open, it is 32.
+        execution: As for `time_layer`.
+        training: As for `time_layer`.
+        dtype: As for `time_layer`.
+        input_gradient: As for `time_layer`.
+        budget: The most seconds to time each point for.
+        progress: False shows no progress.
+        **arguments: For the layer's constructor, such as `filters=[16, 32, 64]`.
+    """
+    is_factory = isinstance(layer, type) or (callable(layer) and not hasattr(layer, "variables"))
+    is_factory &= not hasattr(layer, "state_dict") or isinstance(layer, type)
+    if not is_factory:
+        require_tensorflow_model(layer, "sweep")
+    elif input_shape is None:
+        raise ValueError("A factory has no input of its own. Pass input_shape.")
+    from layerclock._tensorflow import layer_bench, layer_copy, layer_inputs
+    from layerclock._tensorflow.keeping import keeping_random_streams
+
+    if input_shape is None:
+        input_shape = layer_bench.input_shape_of(layer)
+    sizes = {"input_shape": input_shape, "input_channels": input_channels, "batch_size": batch_size}
+    ways = {"execution": execution, "training": training, "dtype": dtype}
+    grid = Grid.parse({**arguments, **sizes, **ways, "input_gradient": input_gradient})
+    if not is_factory:
+        layer_copy.check_arguments(layer, grid.arguments)
+
+    def make_bench(undo: ExitStack, point: Mapping[str, Any]) -> Bench:
+        changes = grid.arguments_at(point)
+        with keeping_random_streams():
+            made = layer(**changes) if is_factory else layer
+        layout = changes.get("data_format") or getattr(made, "data_format", None)
+        settings = grid.settings_at(point, layer_inputs.map_shapes, layout == "channels_first")
+        return _bench(undo, made, {} if is_factory else changes, settings)
+
+    name = getattr(layer, "__name__", "layer") if is_factory else layer.name
+    return sweeping.run(name, grid, make_bench, checked_budget(budget), progress)
+
+
+def _bench(undo: ExitStack, layer: Any, changes: Mapping[str, Any], settings: Settings) -> Bench:
+    require_tensorflow_model(layer, "Timing a layer alone")
+    from layerclock._tensorflow.layer_bench import LayerBench
+
+    return LayerBench(undo, layer, changes, settings)

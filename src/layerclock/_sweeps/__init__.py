@@ -1,0 +1,1 @@
+"""Time layers alone, one or a grid of them. Knows no framework."""

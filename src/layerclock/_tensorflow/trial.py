@@ -1,0 +1,75 @@
+"""Steps that layerclock runs itself, on a recording of their own, leaving no trace."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import tensorflow as tf
+
+from layerclock._errors import LayerclockError
+from layerclock._results.journal import collect_all
+from layerclock._results.profile import Profile
+from layerclock._results.sites import Execution, Mode
+from layerclock._tensorflow import adapter, gpus, private_tf
+from layerclock._tensorflow.frames import Frame, Kind
+from layerclock._tensorflow.keeping import Keeper, keeping_random_streams
+from layerclock._tensorflow.patching import Function
+from layerclock._tensorflow.scopes import Inside, first_shape
+
+
+class Trial:
+    """Runs `step(*arguments)` as the steps of `model`. Closing `undo` puts everything back."""
+
+    def __init__(
+        self,
+        undo: ExitStack,
+        model: Any,
+        step: Function,
+        arguments: Sequence[Any],
+        mode: Mode,
+        execution: Execution,
+    ) -> None:
+        self._model, self._arguments, self._mode = model, arguments, mode
+        self.session = undo.enter_context(adapter.instrumented_apart(model))
+        undo.enter_context(keeping_random_streams())
+        keeper = Keeper(undo, self.session.tree.members())
+        if execution == "eager":
+            self._step = step
+            undo.enter_context(keeper.keeping_new_variables())
+        else:  # tracing builds what is missing and runs nothing, so it shows what a step changes
+            self._step = compiled = tf.function(step, jit_compile=execution == "xla")
+            keeper.keep(compiled.get_concrete_function(*arguments).variables)
+
+    def step(self) -> None:
+        root = self.session.tree.root.layer
+        batch = Frame(Kind.STEP, root, input_shape=first_shape(self._arguments))
+        with Inside(Frame(Kind.RUN, root, self._mode)), Inside(batch):
+            self._step(*self._arguments)
+        if gpus.any_visible():
+            collect_all()  # or the host would queue steps without end
+
+    def reset(self) -> None:
+        adapter.reset(self._model)
+
+    def profile(self) -> Profile:
+        return adapter.report(self._model, self._mode)
+
+
+def require_eager(caller: str) -> None:
+    if not private_tf.executing_eagerly():
+        raise LayerclockError(f"{caller} runs steps of its own. Call it outside any tf.function.")
+
+
+def stand_in_loss(outputs: Any) -> Any:
+    """Its gradient depends on every output, so no compiler can fold a pass away."""
+    values = tf.nest.flatten(outputs, expand_composites=True)
+    floats = [each for each in values if tf.is_tensor(each) and each.dtype.is_floating]
+    return sum((tf.reduce_mean(tf.square(tf.cast(v, tf.float32))) for v in floats), tf.zeros(()))
+
+
+def trainable_variables(model: Any) -> list[Any]:
+    """TensorFlow's own, which a tape can watch."""
+    weights = getattr(model, "trainable_weights", None) or model.trainable_variables
+    return [each if isinstance(each, tf.Variable) else each.value for each in weights]
