@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.18...4.1)
 project(${SKBUILD_PROJECT_NAME} VERSION ${SKBUILD_PROJECT_VERSION} LANGUAGES CXX)
 
+if(WIN32)
+  message(FATAL_ERROR "layerclock does not run on Windows. Install it under WSL.")
+endif()
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -23,37 +27,30 @@ if(LAYERCLOCK_XLA_HEADERS)
   target_include_directories(xla_handler SYSTEM PRIVATE "${LAYERCLOCK_XLA_HEADERS}")
   install(TARGETS xla_handler DESTINATION layerclock)
 endif()
-if(NOT LAYERCLOCK_TENSORFLOW)
+
+# With these, the op can be compiled later for whichever TensorFlow the user runs.
+set(op_sources src/cpp/marker_op.cc src/cpp/xla_handler.cc src/cpp/xla_handler.h
+               src/cpp/recorder_api.h)
+install(FILES ${op_sources} DESTINATION layerclock/_op_sources)
+if(NOT LAYERCLOCK_TENSORFLOW OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   return()
 endif()
 
-# The marker op and its XLA handlers, for the TensorFlow in the build environment.
+# The op for the TensorFlow in the build environment, with a record of which that is.
 execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c
-          "import tensorflow as tf; s = tf.sysconfig; print(tf.__version__, s.CXX11_ABI_FLAG, s.get_lib(), s.get_include(), *(f for f in s.get_compile_flags() if f.startswith('-D')), sep=';', end='')"
-  OUTPUT_VARIABLE tf_facts
-  ERROR_VARIABLE tf_log
-  RESULT_VARIABLE tf_failed)
-if(tf_failed)
-  message(FATAL_ERROR "The marker op is compiled against TensorFlow, which did not import:\n${tf_log}")
+  COMMAND "${Python_EXECUTABLE}" -c "import importlib.util as u; exit(not u.find_spec('tensorflow'))"
+  RESULT_VARIABLE no_tensorflow)
+if(no_tensorflow)
+  message(STATUS "There is no TensorFlow here, so the marker op is left to its first use.")
+  return()
 endif()
-list(POP_FRONT tf_facts tf_version tf_abi tf_lib tf_include)
-
-add_library(marker_op MODULE src/cpp/marker_op.cc src/cpp/xla_handler.cc)
-set_target_properties(marker_op PROPERTIES PREFIX "lib")
-# GCC reports a false alarm from inside Abseil.
-target_compile_options(marker_op PRIVATE ${tf_facts} $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-target_include_directories(
-  marker_op SYSTEM
-  PRIVATE "${tf_include}" "${tf_include}/external/highwayhash"
-          "${tf_include}/external/farmhash_archive/src"
-          "${tf_include}/external/llvm-project/mlir/include")
-# No run path is installed: both libraries are already in the process when the op is loaded.
-target_link_libraries(marker_op PRIVATE "${tf_lib}/libtensorflow_framework.so.2"
-                                        "${tf_lib}/libtensorflow_cc.so.2")
-
-# Read before the op is loaded, since loading it into another TensorFlow can crash.
-file(WRITE "${CMAKE_BINARY_DIR}/marker_op.json"
-     "{\"tensorflow\": \"${tf_version}\", \"cxx11_abi\": ${tf_abi}}\n")
-install(TARGETS marker_op DESTINATION layerclock)
-install(FILES "${CMAKE_BINARY_DIR}/marker_op.json" DESTINATION layerclock)
+set(recipe "${PROJECT_SOURCE_DIR}/src/layerclock/_tensorflow/op_recipe.py")
+set(op_files "${CMAKE_BINARY_DIR}/libmarker_op.so" "${CMAKE_BINARY_DIR}/marker_op.json")
+add_custom_command(
+  OUTPUT ${op_files}
+  COMMAND "${Python_EXECUTABLE}" "${recipe}" "${PROJECT_SOURCE_DIR}/src/cpp" "${CMAKE_BINARY_DIR}"
+          "${CMAKE_CXX_COMPILER}"
+  DEPENDS "${recipe}" ${op_sources}
+  VERBATIM)
+add_custom_target(marker_op ALL DEPENDS ${op_files})
+install(FILES ${op_files} DESTINATION layerclock)

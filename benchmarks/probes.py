@@ -102,9 +102,7 @@ def alone(build, execution):
         own, inside = (statistics.median(each) * 1e3 for each in zip(*pairs, strict=True))
         print(f"  {row.name:12}{inside:7.2f} ms in the model {own:7.2f} alone {errors[-1]:+6.1%}")
     worst = max(errors, key=abs)
-    print(
-        f"{build.__name__}, {execution}: time_layer is at worst {worst:+.1%} off (limit {MOST_ERROR:.0%})"
-    )
+    print(f"{build.__name__}, {execution}: at worst {worst:+.1%} off (limit {MOST_ERROR:.0%})")
     return abs(worst) <= MOST_ERROR
 
 

@@ -1,5 +1,7 @@
 """Misuse gets a clear error, and no fault ends or changes training."""
 
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from support import COMPILE, X, Y, fit, nested_model, same_as_twin, steps
 
 import layerclock
 from layerclock import LayerclockError, UnknownNameError, _core
-from layerclock._tensorflow import cursor, op_library, private_keras, twins
+from layerclock._tensorflow import cursor, private_keras, twins
 from layerclock._tensorflow.weave import edges
 
 
@@ -88,17 +90,34 @@ def test_another_backend_is_refused(monkeypatch):
 
 def test_a_private_name_that_has_gone_is_one_clear_error(monkeypatch):
     model, call = nested_model(), keras.Layer.__call__
-    monkeypatch.delattr(private_keras.Trainer, "_autoconvert_optionals")
+    monkeypatch.delattr(private_keras.FLAVOUR.trainer, "_autoconvert_optionals")
     with pytest.raises(LayerclockError, match="cannot hook into this TensorFlow and Keras"):
         layerclock.instrument(model)
     assert keras.Layer.__call__ is call
 
 
-def test_another_tensorflow_is_refused_before_the_op_is_loaded(monkeypatch):
-    monkeypatch.setattr(tf, "__version__", "2.3.0")
-    monkeypatch.setattr(tf, "load_op_library", pytest.fail)
-    with pytest.raises(LayerclockError, match=r"cannot be loaded into TensorFlow 2\.3\.0"):
-        op_library.load.__wrapped__()
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "message"),
+    [
+        (tf, "__version__", "2.3.0", r"supports TensorFlow 2\.\d+ to 2\.22, and this is 2\.3\.0"),
+        (tf, "__version__", "2.23.0-rc1", r"and this is 2\.23\.0-rc1"),
+        (keras, "__version__", "3.9.2", r"supports Keras 3\.12 to 3\.16, and this is 3\.9\.2"),
+        (sys, "platform", "darwin", "on Linux only, and this is darwin"),
+    ],
+)
+def test_an_unsupported_set_up_is_one_clear_error(monkeypatch, owner, name, value, message):
+    model = nested_model()
+    monkeypatch.setattr(owner, name, value)
+    for attempt in (layerclock.instrument, lambda model: layerclock.time_layer(model, (8, 4))):
+        with pytest.raises(LayerclockError, match=message):
+            attempt(model)
+
+
+def test_a_newer_keras_is_timed_with_a_note(monkeypatch):
+    model = layerclock.instrument(nested_model())
+    fit(model)
+    monkeypatch.setattr(keras, "__version__", "3.17.0")
+    assert "Keras 3.17.0 is newer than 3.16" in layerclock.report(model).notes[0]
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])

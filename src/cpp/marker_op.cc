@@ -16,7 +16,10 @@
 #include "xla/tsl/profiler/backends/cpu/traceme_recorder.h"
 #include "xla_handler.h"
 
-extern "C" const XLA_FFI_Api* XLA_FFI_GetApi();
+// Every supported release exports this, but the header that declares it moves.
+namespace xla::ffi {
+const XLA_FFI_Api* GetXlaFfiApi();
+}
 
 namespace layerclock {
 namespace {
@@ -163,8 +166,10 @@ class MarkLowering : public tf::XlaOpKernel {
 REGISTER_KERNEL_BUILDER(Name("LayerclockMark").Device(tf::DEVICE_CPU_XLA_JIT), MarkLowering);
 REGISTER_KERNEL_BUILDER(Name("LayerclockMark").Device(tf::DEVICE_GPU_XLA_JIT), MarkLowering);
 
-XLA_FFI_REGISTER_HANDLER(XLA_FFI_GetApi(), kCustomCallTarget, "Host", layerclock_mark_on_host);
-XLA_FFI_REGISTER_HANDLER(XLA_FFI_GetApi(), kCustomCallTarget, "CUDA", layerclock_mark_on_cuda);
+XLA_FFI_REGISTER_HANDLER(xla::ffi::GetXlaFfiApi(), kCustomCallTarget, "Host",
+                         layerclock_mark_on_host);
+XLA_FFI_REGISTER_HANDLER(xla::ffi::GetXlaFfiApi(), kCustomCallTarget, "CUDA",
+                         layerclock_mark_on_cuda);
 
 }  // namespace
 }  // namespace layerclock

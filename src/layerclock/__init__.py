@@ -7,7 +7,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from layerclock._adapters import require_tensorflow_backend as _require_tensorflow_backend
+from layerclock._adapters import callback_class as _callback_class
 from layerclock._api import compare, instrument, profiling, region, remove, report, reset, step
 from layerclock._errors import LayerclockError, UnknownNameError
 from layerclock._files.loading import load
@@ -55,7 +55,4 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name != "Callback":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    _require_tensorflow_backend()
-    from layerclock._tensorflow.keras_callback import Callback
-
-    return Callback
+    return _callback_class()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from layerclock._adapters import adapter_for, open_scope
 from layerclock._files.loading import load
@@ -97,7 +97,7 @@ class profiling:
         """What has been timed so far; None before the first step."""
         return self._watch.profile
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> profiling:
         self._watch.start(self._model)
         return self
 

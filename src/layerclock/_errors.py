@@ -26,8 +26,8 @@ class UnknownNameError(LayerclockError, KeyError):
 
 def unsupported_versions(cause: Exception) -> LayerclockError:
     return LayerclockError(
-        f"layerclock cannot hook into this TensorFlow and Keras ({cause!r}). "
-        'Install the releases that it supports: pip install ".[tensorflow]" in its source folder.'
+        f"layerclock cannot hook into this TensorFlow and Keras: a private name that it needs has "
+        f"gone ({cause!r}). Install the releases in its docs/install.md, or a newer layerclock."
     )
 
 

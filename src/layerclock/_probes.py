@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, Literal
 
-from layerclock._adapters import require_tensorflow_model
+from layerclock._adapters import require_tensorflow_model, tensorflow_adapter
 from layerclock._errors import log
 from layerclock._results.ops import Ops
 from layerclock._results.profile import Row
@@ -117,11 +117,12 @@ def sweep(
         require_tensorflow_model(layer, "sweep")
     elif input_shape is None:
         raise ValueError("A factory has no input of its own. Pass input_shape.")
-    from layerclock._tensorflow import layer_bench, layer_copy, layer_inputs
+    tensorflow_adapter()
+    from layerclock._tensorflow import layer_copy, layer_inputs
     from layerclock._tensorflow.keeping import keeping_random_streams
 
     if input_shape is None:
-        input_shape = layer_bench.input_shape_of(layer)
+        input_shape = layer_inputs.usual_shape(layer)
     sizes = {"input_shape": input_shape, "input_channels": input_channels, "batch_size": batch_size}
     ways = {"execution": execution, "training": training, "dtype": dtype}
     grid = Grid.parse({**arguments, **sizes, **ways, "input_gradient": input_gradient})

@@ -1,1 +1,1 @@
-"""The `layerclock` command. Only `run` and `model` load a framework."""
+"""The `layerclock` command. Those that work on saved profiles load no framework."""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 import layerclock
-from layerclock._cli import script
+from layerclock._cli import doctor, script
 from layerclock._files import saving
 from layerclock._render.lines import SORTS
 from layerclock._render.text import printable
@@ -165,4 +165,7 @@ def _parser() -> argparse.ArgumentParser:
     add("after", help="A .json file.")
     gate_help = "Exit with 1 if the step, a phase or a layer is this much slower, beyond noise."
     add("--fail-above", type=_percentage, metavar="10%", help=gate_help)
+
+    command("build", doctor.build, "Compile the marker op for this TensorFlow, if that is needed.")
+    command("doctor", doctor.doctor, "Print versions, devices and clocks, and run a self-test.")
     return parser

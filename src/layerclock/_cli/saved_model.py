@@ -20,8 +20,8 @@ _NOTE = "The input is random. The optimizer, Adam, and the loss, a mean square, 
 
 def run(options: argparse.Namespace) -> int:
     model = _load(options.file)
-    x = _generated_input(model, options.batch_size, options.input_shape or ())
     layerclock.instrument(model, every=options.every, depth=options.depth, only=options.only)
+    x = _generated_input(model, options.batch_size, options.input_shape or ())
     try:
         step = _step_of(model, x, options)
         for _ in track(range(options.steps + 1), "Timing", console=Console(stderr=True)):

@@ -19,6 +19,7 @@ from layerclock._errors import LayerclockError, log
 from layerclock._files import saving
 from layerclock._results.profile import Profile
 from layerclock._results.selection import Selection
+from layerclock._tensorflow.training_watch import TrainingWatch
 
 
 def run(options: argparse.Namespace) -> int:
@@ -31,14 +32,8 @@ def run(options: argparse.Namespace) -> int:
         python_profile = Path(options.cprofile or f"{Path(options.script).stem}.cprofile.prof")
         saving.check_folder(python_profile := python_profile.absolute())
 
-    watchers = []
-
-    def watch() -> None:
-        from layerclock._tensorflow.training_watch import TrainingWatch
-
-        watchers.append(TrainingWatch(Selection.parse(options.every, options.depth, options.only)))
-
-    sys.meta_path.insert(0, _AfterImport("keras", watch))
+    watch = TrainingWatch(Selection.parse(options.every, options.depth, options.only))
+    sys.meta_path[:0] = [_AfterImport(name, watch.follow) for name in ("keras", "tf_keras")]
     profiler, process = cProfile.Profile(), os.getpid()
     try:
         if python_profile:
@@ -47,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     finally:  # also when the script calls `sys.exit`, whose status is passed on
         profiler.disable()
         if os.getpid() == process:  # and not a fork of it
-            _report([profile for each in watchers for profile in each.profiles()], outputs)
+            _report(watch.profiles(), outputs)
             if python_profile:
                 profiler.create_stats()
                 _try_to_save(
@@ -92,7 +87,7 @@ def _try_to_save(path: Path, save: Callable[[Path], None]) -> None:
 class _AfterImport:
     """Waits for the script to import a module, since it may first set the environment for it."""
 
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
+    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
         self._name, self._action, self._searching = name, action, False
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
@@ -109,9 +104,9 @@ class _AfterImport:
             def execute_and_act(module: Any) -> None:
                 execute(module)
                 try:
-                    self._action()
+                    self._action(module)
                 except Exception as error:
-                    log.warning("layerclock: nothing will be timed: %s", error)
+                    log.warning("layerclock: no %s model will be timed: %s", name, error)
 
             spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec

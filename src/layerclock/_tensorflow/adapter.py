@@ -15,8 +15,10 @@ from layerclock._results.profile import Profile
 from layerclock._results.selection import Selection
 from layerclock._results.sites import Mode
 from layerclock._results.snapshot import take_snapshot
+from layerclock._support import keras_caveats
 from layerclock._tensorflow import (
     families,
+    flavours,
     gpus,
     gradient_hooks,
     keras_hooks,
@@ -29,33 +31,25 @@ from layerclock._tensorflow import (
     twins,
 )
 from layerclock._tensorflow.cursor import eager_cursor
+from layerclock._tensorflow.flavour import Flavour
 from layerclock._tensorflow.frames import Frame, Kind
 from layerclock._tensorflow.layer_tree import LayerTree
 from layerclock._tensorflow.scopes import Inside, Region, StepStart
 from layerclock._tensorflow.session import Session, sessions, trials
 
-_HOOKS = (
-    gpus,
-    gradient_hooks,
-    keras_hooks,
-    lifecycle_hooks,
-    module_hooks,
-    op_labels,
-    phase_hooks,
-    replica_hooks,
-    twins,
-)
+_HOOKS = (gpus, gradient_hooks, module_hooks, op_labels, phase_hooks, replica_hooks, twins)
+_KERAS_HOOKS = (keras_hooks.install, lifecycle_hooks.install, phase_hooks.install_in_keras)
 
 _lock = threading.RLock()
 _hooks = ExitStack()  # they are in place only while some model is instrumented
-_hooked = False
+_hooked: set[Flavour | None] = set()  # None is TensorFlow itself
 _finalizers: dict[int, Any] = {}
 
 
 def check(model: Any, selection: Selection) -> None:
     """Better an error before training starts than wrong figures, or none, after it."""
     gpus.check()
-    if isinstance(model, tf.Module) and not callable(model):
+    if flavours.is_plain_module(model) and not callable(model):
         raise TypeError(
             f"{type(model).__name__} has no __call__ method, so layerclock cannot tell where its "
             "steps begin. Add one that runs the forward pass."
@@ -111,31 +105,34 @@ def instrumented_apart(model: Any) -> Iterator[Session]:
 
 
 def _hook(session: Session) -> None:
-    global _hooked
     with _lock:
         try:
-            if not _hooked:
-                _hooked = True
+            if None not in _hooked:
+                _hooked.add(None)
                 for hooks in _HOOKS:
                     hooks.install(_hooks)
+            for flavour in set(flavours.known) - _hooked:
+                _hooked.add(flavour)
+                for install in _KERAS_HOOKS:
+                    install(_hooks, flavour)
         except (AttributeError, KeyError) as error:
             raise unsupported_versions(error) from error
-        if isinstance(session.tree.root.layer(), tf.Module):
+        if flavours.is_plain_module(session.tree.root.layer()):
             module_hooks.hook_modules_of(session)
 
 
 def _unhook(session: Session) -> None:
-    global _hooked
     families.discard(session)
     if not sessions:
         _hooks.close()
-        _hooked = False
+        _hooked.clear()
 
 
 def report(model: Any, mode: Mode | None) -> Profile:
     session = _session_of(model)
     session.tree.grow(session.tree.root)
     complaints = session.selection.complaints(session.tree.paths()) if is_built(model) else []
+    caveats = keras_caveats(flavour.library) if (flavour := flavours.of(model)) else []
     devices = [tf.DeviceSpec.from_string(device) for device in session.devices]
     return take_snapshot(
         [track.journal for track in session.tracks],
@@ -143,7 +140,7 @@ def report(model: Any, mode: Mode | None) -> Profile:
         mode,
         model=model.name,
         layers=session.tree.facts(),
-        notes=[*session.notices, *complaints],
+        notes=[*session.notices, *complaints, *caveats],
         every=session.selection.every,
         gpus=gpus.stream_names,
     )
@@ -171,7 +168,7 @@ def open_scope(region: str | None) -> Inside:
 
 
 def is_built(model: Any) -> bool:
-    return bool(model.variables if isinstance(model, tf.Module) else model.built)
+    return bool(model.built if flavours.of(model) else model.variables)
 
 
 def _session_of(model: Any) -> Session:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from layerclock._tensorflow import private_keras, private_tf
+from layerclock._tensorflow import flavours, private_tf
 from layerclock._tensorflow.patching import Function
 
 
@@ -20,8 +20,10 @@ def keeping_random_streams() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        if seeds := private_tf.op_seeds():
-            undo.callback(seeds.setstate, seeds.getstate())
+        others = [each for flavour in flavours.known for each in flavour.global_state()]
+        for seeds in (private_tf.op_seeds(), *others):
+            if isinstance(seeds, random.Random):
+                undo.callback(seeds.setstate, seeds.getstate())
         yield
 
 
@@ -32,13 +34,15 @@ class Keeper:
         self._undo, self._members = undo, list(members)
         self._seen: set[int] = set()
         for member in self._members:
-            for pending in private_keras.pending_losses(member):
+            flavour = flavours.of(member)
+            for pending in flavour.pending_losses(member) if flavour else ():
                 undo.callback(_refill, pending, pending.copy())
         self.keep(())
 
     def keep(self, captured: Iterable[Any]) -> None:
         """Also looks through the members again, which may have been built since."""
-        holders = [*self._members, private_tf.global_generator(), private_keras.global_seeds()]
+        holders = [*self._members, private_tf.global_generator()]
+        holders += [each for flavour in flavours.known for each in flavour.global_state()]
         for variable in (*captured, *(v for holder in holders for v in _variables_of(holder))):
             self._keep(variable)
 
@@ -72,4 +76,4 @@ def _variables_of(holder: Any) -> Iterator[Any]:
             elif isinstance(each, tf.Variable):
                 yield each
             else:
-                yield from private_keras.state_of(each)
+                yield from (v for flavour in flavours.known for v in flavour.state_of(each))

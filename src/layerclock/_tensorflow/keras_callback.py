@@ -9,11 +9,12 @@ from typing import Any
 
 import keras
 
+from layerclock._adapters import adapter_for
 from layerclock._errors import LayerclockError, log
 from layerclock._results.profile import Profile
 from layerclock._results.selection import Selection, window_or_none
 from layerclock._results.sites import Mode
-from layerclock._tensorflow import adapter, lifecycle_hooks, private_keras
+from layerclock._tensorflow import adapter, flavours, lifecycle_hooks
 from layerclock._tensorflow.board import Board
 from layerclock._tensorflow.session import sessions
 from layerclock._watch import Watch
@@ -45,6 +46,15 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self._board = None if log_dir is None else Board(log_dir)
         self._mode: Mode | None = None  # of the loop that it was passed to
         self._steps_done = self._batch = 0
+        self._steps_per_call = 1
+
+    # What tf_keras asks of a callback.
+    _supports_tf_logs = True
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return self._window is not None
+
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
 
     @property
     def profile(self) -> Profile | None:
@@ -55,7 +65,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self._begin("train")
 
     def on_test_begin(self, logs: Any = None) -> None:
-        if self._mode != "train" or not private_keras.is_validating(self.model):
+        flavour = flavours.of(self.model)
+        if self._mode != "train" or not (flavour and flavour.is_validating(self.model)):
             self._begin("test")
 
     def on_predict_begin(self, logs: Any = None) -> None:
@@ -95,7 +106,9 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
     def _begin(self, mode: Mode) -> None:
         self._watch.forget()
         self._mode, self._steps_done = mode, 0
-        adapter.check(self.model, self._watch.selection)  # now, not hours into the run
+        adapter_for(self.model)  # any refusal comes now, not hours into the run
+        adapter.check(self.model, self._watch.selection)
+        self._steps_per_call = flavours.steps_per_execution(self.model)
         if self._board:
             self._board.begin()
         if self._window is None:
@@ -127,7 +140,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         start, stop = self._window
         if self._steps_done >= stop:
             self._watch.stop()
-        elif self._steps_done + self.model.steps_per_execution > start and not self._watch.running:
+        elif self._steps_done + self._steps_per_call > start and not self._watch.running:
             self._join(mode)
 
     def _join(self, mode: Mode) -> None:

@@ -11,11 +11,10 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
-import keras
-
 from layerclock._results.sites import MODES, Mode
-from layerclock._tensorflow import private_keras
+from layerclock._tensorflow import flavours
 from layerclock._tensorflow.cursor import EagerCursor, current_cursor
+from layerclock._tensorflow.flavour import Flavour
 from layerclock._tensorflow.frames import Frame, Kind
 from layerclock._tensorflow.hops import call_inside
 from layerclock._tensorflow.patching import Function, patch, wrap
@@ -23,16 +22,12 @@ from layerclock._tensorflow.scopes import Inside, LayerCall, first_shape
 from layerclock._tensorflow.session import sessions
 from layerclock._tensorflow.turns import Turn, needs_turn
 
-# The ids of the models whose step function is being made.
-_making: set[int] = set()
 
-
-def install(undo: ExitStack) -> None:
-    patch(undo, keras.Layer, "__call__", _call_layer)
-    patch(undo, keras.Operation, "__call__", _call_operation)
-    private_keras.hook_single_steps(undo, _make_single_step)
+def install(undo: ExitStack, flavour: Flavour) -> None:
+    flavour.hook_layer_calls(undo, _call_layer)
+    flavour.hook_single_steps(undo, _step)
     for mode in MODES:
-        private_keras.hook_step_function_makers(undo, mode, functools.partial(_make_run, mode))
+        patch(undo, flavour.trainer, f"make_{mode}_function", functools.partial(_make_run, mode))
 
 
 def replace_step_functions(model: Any) -> bool:
@@ -62,7 +57,7 @@ def _cached_step_functions(model: Any) -> dict[Mode, Function]:
     return {
         mode: function
         for mode, function in cached.items()
-        if function and str(getattr(function, "__module__", "")).startswith("keras.")
+        if function and str(getattr(function, "__module__", "")).startswith(("keras.", "tf_keras."))
     }
 
 
@@ -73,20 +68,16 @@ def _remake(model: Any, mode: Mode) -> Any:
 
 
 def _make_run(mode: Mode, original: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if id(model) not in sessions:
-        return original(model, *args, **kwargs)
     name = f"{mode}_function"
     before = getattr(model, name)
-    try:
-        _making.add(id(model))
-        result = original(model, *args, **kwargs)
-    finally:
-        _making.discard(id(model))
-    if (made := getattr(model, name)) is not before:
-        hooked: Any = wrap(made, functools.partial(_run, weakref.ref(model), mode))
-        hooked.layerclock_replaced = None
-        setattr(model, name, hooked)
-    return result
+    result = original(model, *args, **kwargs)
+    if (made := getattr(model, name)) is before or (session := sessions.get(id(model))) is None:
+        return result
+    session.steps_per_execution = flavours.steps_per_execution(model)
+    hooked: Any = wrap(made, functools.partial(_run, weakref.ref(model), mode))
+    hooked.layerclock_replaced = None
+    setattr(model, name, hooked)
+    return hooked if result is made else result
 
 
 def _run(model: weakref.ref[Any], mode: Mode, original: Function, /, *args: Any) -> Any:
@@ -117,28 +108,16 @@ def _run(model: weakref.ref[Any], mode: Mode, original: Function, /, *args: Any)
     return result
 
 
-def _make_single_step(original: Function, model: Any, step: Function) -> Any:
-    step = original(model, step)
-    return (
-        wrap(step, functools.partial(_step, weakref.ref(model))) if id(model) in _making else step
-    )
-
-
 def _step(model: weakref.ref[Any], original: Function, data: Any) -> Any:
-    session, cursor = sessions.get(id(model())), current_cursor()
-    if session is None or not isinstance(cursor, EagerCursor):
+    if (session := sessions.get(id(model()))) is None:
+        return original(data)
+    if not isinstance(cursor := current_cursor(), EagerCursor):
         with Inside(Frame(Kind.STEP, model, input_shape=first_shape(data))):
             return original(data)
     if cursor.visit is session.untimed_visit:
         return original(data)
     facts = {"input_shape": first_shape(data)}
     return call_inside(session, cursor, Kind.STEP, facts, original, (data,), {})
-
-
-def _call_operation(original: Function, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(operation, keras.Layer) or not private_keras.is_graph_node(operation):
-        return original(operation, *args, **kwargs)
-    return _call_layer(original, operation, *args, **kwargs)
 
 
 def _call_layer(original: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:

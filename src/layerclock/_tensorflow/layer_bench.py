@@ -12,7 +12,7 @@ import tensorflow as tf
 from layerclock._errors import LayerclockError
 from layerclock._results.profile import Profile, Row
 from layerclock._sweeps.settings import Settings
-from layerclock._tensorflow import adapter, layer_copy, layer_inputs, private_keras
+from layerclock._tensorflow import adapter, layer_copy, layer_inputs
 from layerclock._tensorflow.keeping import keeping_random_streams
 from layerclock._tensorflow.trial import Trial, require_eager, stand_in_loss, trainable_variables
 
@@ -74,7 +74,7 @@ class LayerBench:
 
     def _start(self, undo: ExitStack, layer: Any) -> None:
         settings = self._settings
-        dtype = self._input_dtype or private_keras.input_dtype_of(layer)
+        dtype = self._input_dtype or layer_inputs.usual_dtype(layer)
         inputs = layer_inputs.generated(settings.input_shape, layer, dtype)
         self.bytes = sum(_bytes_of(each) for each in tf.nest.flatten(inputs, True))
         mode = "train" if settings.training else "predict"
@@ -131,10 +131,3 @@ def _step_of(layer: Any, settings: Settings) -> Any:
 
 def _is_dense_float(value: Any) -> bool:
     return isinstance(value, tf.Tensor) and value.dtype.is_floating
-
-
-def input_shape_of(layer: Any) -> Any:
-    """The shape or shapes that a built layer was made for."""
-    if (shape := private_keras.built_input_shape(layer)) is None:
-        raise ValueError(f"{layer.name!r} has no input shape of its own yet. Pass input_shape.")
-    return shape

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from layerclock._errors import LayerclockError, gist
-from layerclock._tensorflow import private_keras
+from layerclock._tensorflow import flavours
 
 
 def remade(layer: Any, changes: Mapping[str, Any], keep_dtype: bool) -> Any:
     """An unbuilt copy, with some constructor arguments changed."""
-    if not hasattr(layer, "get_config"):
+    if flavours.of(layer) is None:
         if changes:
             raise TypeError(f"A {type(layer).__name__} has no config to change. Pass a factory.")
         return copy.deepcopy(layer)
@@ -40,8 +40,11 @@ def check_arguments(layer: Any, names: list[str]) -> None:
 
 
 def _from_config(layer: Any, config: dict[str, Any]) -> Any:
+    flavour = flavours.of(layer)
+    assert flavour is not None
+    classes = {type(each).__name__: type(each) for each in flavour.with_sublayers(layer)}
     try:
-        with private_keras.knowing_classes_in(layer):
+        with flavour.library.utils.custom_object_scope(classes):
             return type(layer).from_config(config)
     except TypeError as error:  # Keras buries the constructor's message under the whole config
         raise (error.__context__ or error) from None
@@ -70,10 +73,10 @@ def _is_input(config: Any) -> bool:
 @contextmanager
 def using_policy(layer: Any, policy: str | None) -> Iterator[None]:
     """Layers that `layer` makes, now or as it is built, compute in this dtype."""
-    if policy is None:
+    if policy is None or (flavour := flavours.of(layer)) is None:
         yield
         return
-    settings = private_keras.library_of(layer).mixed_precision
+    settings = flavour.library.mixed_precision
     earlier = settings.global_policy()
     try:
         settings.set_global_policy(policy)

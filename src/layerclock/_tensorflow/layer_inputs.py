@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from layerclock._tensorflow import private_keras
+from layerclock._tensorflow import flavours
 
 
 def as_tensors(batch: Any) -> Any:
@@ -74,10 +74,37 @@ def random_values(shape: tuple[int, ...], dtype: str, layer: Any) -> Any:
     """What `layer` can take. Keras lets floats hold an embedding's ids too."""
     if dtype == "string":
         return tf.fill(shape, "text")
-    generator, ids = np.random.default_rng(0), private_keras.smallest_vocabulary(layer)
+    generator, ids = np.random.default_rng(0), _smallest_vocabulary(layer)
     if "float" in dtype and not ids:
         return tf.cast(generator.standard_normal(shape, np.float32), dtype)
     return tf.cast(generator.integers(ids or 2, size=shape), dtype)
+
+
+def _smallest_vocabulary(layer: Any) -> int:
+    """That of the embeddings in `layer`; 0 if it has none."""
+    if (flavour := flavours.of(layer)) is None:
+        return 0
+    embeddings = (
+        e for e in flavour.with_sublayers(layer) if isinstance(e, flavour.layers.Embedding)
+    )
+    return int(min((each.input_dim for each in embeddings), default=0))
+
+
+def usual_dtype(layer: Any) -> str:
+    if (flavour := flavours.of(layer)) is None:
+        return "float32"
+    if isinstance(layer, flavour.layers.Embedding):
+        return "int32"
+    declared = getattr(layer, "inputs", None) if isinstance(layer, flavour.library.Model) else None
+    return str(tf.as_dtype(declared[0].dtype if declared else layer.compute_dtype).name)
+
+
+def usual_shape(layer: Any) -> Any:
+    """The shape, or tuple of shapes, that a built layer was made for."""
+    shapes = flavour.built_input_shapes(layer) if (flavour := flavours.of(layer)) else []
+    if not shapes:
+        raise ValueError(f"{layer.name!r} has no input shape of its own yet. Pass input_shape.")
+    return tuple(shapes[0] if len(shapes) == 1 else shapes)
 
 
 def as_arguments(layer: Any, inputs: Any) -> tuple[list[Any], dict[str, Any]]:

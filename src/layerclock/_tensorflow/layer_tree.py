@@ -10,16 +10,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from layerclock._results.selection import Selection
 from layerclock._results.sites import REGION
 from layerclock._results.snapshot import LayerFacts
-from layerclock._tensorflow import private_keras, private_tf
-
-# These call their children once for each time step, or bypass them.
-_LEAVES = (keras.layers.RNN, keras.layers.TimeDistributed)
+from layerclock._tensorflow import flavours, private_tf
 
 
 @dataclass(eq=False)
@@ -72,21 +68,27 @@ class _Region:
     name: str
 
 
+def _layers_held_by(module: Any, *others: type, recursive: bool = False) -> list[Any]:
+    kinds = (*others, *(flavour.layers.Layer for flavour in flavours.known))
+    return private_tf.held_by(module, kinds, recursive)
+
+
 def _parts_of(holder: Any) -> list[Any]:
-    if isinstance(holder, keras.Operation):
-        return private_keras.parts_of(holder)
-    return private_tf.held_by(holder, (tf.Module, keras.Layer))
+    flavour = flavours.of(holder)
+    parts = flavour.parts_of(holder) if flavour else _layers_held_by(holder, tf.Module)
+    inputs = tuple(flavour.layers.InputLayer for flavour in flavours.known)
+    return [part for part in parts if not isinstance(part, inputs)]
 
 
-def _weights_of(holder: Any) -> list[Any]:
-    if not isinstance(holder, tf.Module):
-        return list(getattr(holder, "weights", ()))
-    layers = private_tf.held_by(holder, (keras.Layer,), recursive=True)
-    return [*holder.variables, *(weight for layer in layers for weight in layer.weights)]
+def weights_of(holder: Any) -> list[Any]:
+    if flavour := flavours.of(holder):
+        return flavour.weights_of(holder)
+    layers = _layers_held_by(holder, recursive=True)
+    return [*getattr(holder, "variables", ()), *(w for layer in layers for w in weights_of(layer))]
 
 
 def _count_params(holder: Any) -> int:
-    unique = {id(weight): weight for weight in _weights_of(holder)}
+    unique = {id(weight): weight for weight in weights_of(holder)}
     return sum(math.prod(size or 0 for size in weight.shape) for weight in unique.values())
 
 
@@ -144,7 +146,7 @@ class LayerTree:
                     continue
                 known = list(owner.children.values()) if everywhere else []
                 for layer in _parts_of(holder):
-                    if not (self._known(layer) or isinstance(layer, keras.layers.InputLayer)):
+                    if not self._known(layer):
                         queue.append(self._add(layer))
                         self._attach(queue[-1], owner)
                 queue += known
@@ -154,7 +156,7 @@ class LayerTree:
         return [layer for branch in list(self._branches) if (layer := branch.layer()) is not None]
 
     def weights(self) -> list[Any]:
-        return _weights_of(self.root.layer())
+        return weights_of(self.root.layer())
 
     def paths(self) -> list[str]:
         return [branch.path for branch in self._branches[1:] if branch.layer() is not None]
@@ -186,7 +188,8 @@ class LayerTree:
         return branch if branch is not None and branch.layer() is layer else None
 
     def _add(self, layer: Any) -> Branch:
-        branch = Branch(weakref.ref(layer), len(self._branches), isinstance(layer, _LEAVES))
+        is_leaf = (flavour := flavours.of(layer)) is not None and flavour.is_leaf(layer)
+        branch = Branch(weakref.ref(layer), len(self._branches), is_leaf)
         self._branches.append(branch)
         self._by_id[id(layer)] = branch
         return branch

@@ -7,16 +7,15 @@ from contextlib import ExitStack
 from time import perf_counter
 from typing import Any
 
-from keras.callbacks import CallbackList
-
 from layerclock._results.sites import MODES, Mode
-from layerclock._tensorflow import private_keras
+from layerclock._tensorflow.flavour import Flavour
 from layerclock._tensorflow.patching import Function, patch, replace
 from layerclock._tensorflow.session import Session, sessions
 
 
-def install(undo: ExitStack) -> None:
-    private_keras.hook_fit(undo, _fit)
+def install(undo: ExitStack, flavour: Flavour) -> None:
+    patch(undo, flavour.trainer, "fit", follow_fit)
+    owner = flavour.library.callbacks.CallbackList
     hooks: dict[str, Function] = {
         "on_epoch_begin": _begin_epoch,
         "on_epoch_end": _end_epoch,
@@ -26,9 +25,9 @@ def install(undo: ExitStack) -> None:
     for mode in MODES:
         for end, timing in (("begin", _timing_batch_begin), ("end", _timing_batch_end)):
             event = f"on_{mode}_batch_{end}"
-            replace(undo, CallbackList, event, timing(mode, vars(CallbackList)[event]))
+            replace(undo, owner, event, timing(mode, vars(owner)[event]))
     for event, hook in hooks.items():
-        patch(undo, CallbackList, event, functools.partial(_dispatch, hook))
+        patch(undo, owner, event, functools.partial(_dispatch, hook))
 
 
 def begin_fit(session: Session) -> None:
@@ -48,9 +47,9 @@ def end_fit(session: Session) -> None:
     session.journal.lifecycle.end("fit")
 
 
-def _fit(original: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def follow_fit(original: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        if session := sessions.get(id(model)):
+        if (session := sessions.get(id(model))) and not session.fitting:
             begin_fit(session)
         return original(model, *args, **kwargs)
     finally:
@@ -130,8 +129,7 @@ def _timing_batch_begin(mode: Mode, original: Function) -> Function:
 def _timing_batch_end(mode: Mode, original: Function) -> Function:
     @functools.wraps(original)
     def end_batch(callbacks: Any, /, *args: Any, **kwargs: Any) -> Any:
-        model = callbacks.model
-        session = sessions.get(id(model))
+        session = sessions.get(id(callbacks.model))
         if session is None:
             return original(callbacks, *args, **kwargs)
         start, nested = perf_counter(), session.in_callbacks
@@ -142,7 +140,7 @@ def _timing_batch_end(mode: Mode, original: Function) -> Function:
         finally:
             session.in_callbacks = nested
         end = perf_counter()
-        callback_seconds = (seconds + end - start) / model.steps_per_execution
+        callback_seconds = (seconds + end - start) / session.steps_per_execution
         session.journal.batches.add((mode, callback_seconds, end - begun if in_fit else None))
         return None
 

@@ -13,7 +13,7 @@ from layerclock._results.op_times import assign
 from layerclock._results.ops import Ops
 from layerclock._results.profile import Profile
 from layerclock._results.sites import Execution
-from layerclock._tensorflow import op_trace, private_keras
+from layerclock._tensorflow import flavours, op_trace
 from layerclock._tensorflow.layer_inputs import as_tensors, training_flag
 from layerclock._tensorflow.patching import Function
 from layerclock._tensorflow.trial import Trial, require_eager, stand_in_loss, trainable_variables
@@ -78,7 +78,7 @@ def _step_of(model: Any, has_labels: bool, training: bool) -> tuple[Function, li
     options = training_flag(model, training)
     if not training:
         return lambda x, _: model(x, **options), []
-    if private_keras.has_own_train_step(model):
+    if (flavour := flavours.of(model)) and flavour.has_own_train_step(model):
         return lambda x, y: model.train_step(x if y is None else (x, y)), []
     has_loss = has_labels and getattr(model, "loss", None) is not None
 

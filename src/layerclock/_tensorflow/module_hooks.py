@@ -8,9 +8,7 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
-import tensorflow as tf
-
-from layerclock._tensorflow import private_tf
+from layerclock._tensorflow import flavours, private_tf
 from layerclock._tensorflow.patching import Function, patch, replace
 from layerclock._tensorflow.scopes import LayerCall
 from layerclock._tensorflow.session import Session, guarded, sessions
@@ -31,7 +29,7 @@ def install(undo: ExitStack) -> None:
 def hook_modules_of(session: Session) -> None:
     session.tree.grow(session.tree.root)
     for module in session.tree.members():
-        if not (isinstance(module, tf.Module) and callable(module)):
+        if not (flavours.is_plain_module(module) and callable(module)):
             continue
         owner = next(each for each in type(module).__mro__ if "__call__" in vars(each))
         method = vars(owner)["__call__"]

@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import ctypes
-import json
+import threading
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from layerclock import _core
-from layerclock._errors import LayerclockError
+from layerclock._errors import LayerclockError, gist
+from layerclock._tensorflow import op_cache
 
 MARKER = "LayerclockMark"
 
-_LIBRARY = Path(_core.__file__).with_name("libmarker_op.so")
-_BUILD_FACTS = _LIBRARY.with_name("marker_op.json")
+_loading = threading.Lock()
+
+
+def load() -> ctypes.CDLL:
+    """Register the op and its gradient, and connect it to the recorder."""
+    with _loading:
+        return _load()
 
 
 @cache
-def load() -> ctypes.CDLL:
-    """Register the op and its gradient, and connect it to the recorder."""
-    _check_build(json.loads(_BUILD_FACTS.read_text()))
+def _load() -> ctypes.CDLL:
     _ops()
     tf.RegisterGradient(MARKER)(_pass_gradients_through)
-    library = ctypes.CDLL(str(_LIBRARY))
+    library = ctypes.CDLL(_path())
     library.layerclock_xla_needs_constant.restype = ctypes.c_bool
     library.layerclock_profiler_span.restype = None
     library.layerclock_profiler_span.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
@@ -41,23 +44,24 @@ def mark(token: Any, stamps: list[int], passed: Any = (), awaited: Any = ()) -> 
 
 
 @cache
+def _path() -> str:
+    return str(op_cache.obtain())
+
+
+@cache
 def _ops() -> Any:
-    return tf.load_op_library(str(_LIBRARY))
+    try:
+        return tf.load_op_library(_path())
+    except tf.errors.OpError as error:
+        raise LayerclockError(
+            f"TensorFlow refused the marker op {_path()!r} ({gist(error)}). Delete that file, and "
+            "run `layerclock build`."
+        ) from error
 
 
 @cache
 def xla_needs_constant(op_type: str, argument: str) -> bool:
     return bool(load().layerclock_xla_needs_constant(op_type.encode(), argument.encode()))
-
-
-def _check_build(built_for: dict[str, Any]) -> None:
-    running = {"tensorflow": tf.__version__, "cxx11_abi": tf.sysconfig.CXX11_ABI_FLAG}
-    if built_for != running:
-        describe = "TensorFlow {tensorflow} (C++11 ABI {cxx11_abi})".format_map
-        raise LayerclockError(
-            f"layerclock's marker op was compiled for {describe(built_for)} and cannot be loaded "
-            f"into {describe(running)}. Run: pip install tensorflow=={built_for['tensorflow']}"
-        )
 
 
 def _pass_gradients_through(op: Any, _token: Any, *gradients: Any) -> list[Any]:

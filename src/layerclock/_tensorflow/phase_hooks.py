@@ -6,14 +6,16 @@ Also into vectorised code, which can be timed only as a whole.
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import tensorflow as tf
 
 from layerclock._results.sites import Phase
-from layerclock._tensorflow import private_keras, private_tf
+from layerclock._tensorflow import private_tf
 from layerclock._tensorflow.cursor import EagerCursor, current_cursor
+from layerclock._tensorflow.flavour import Flavour
 from layerclock._tensorflow.frames import Frame, Kind
 from layerclock._tensorflow.hops import call_inside
 from layerclock._tensorflow.patching import Function, patch
@@ -22,8 +24,14 @@ from layerclock._tensorflow.scopes import Inside
 
 def install(undo: ExitStack) -> None:
     private_tf.hook_vectorising(undo, _vectorise)
-    methods = private_keras.phase_methods()
-    methods |= {"data": private_tf.data_methods(), "reduce": private_tf.reduce_methods()}
+    _hook_phases(undo, {"data": private_tf.data_methods(), "reduce": private_tf.reduce_methods()})
+
+
+def install_in_keras(undo: ExitStack, flavour: Flavour) -> None:
+    _hook_phases(undo, flavour.phase_methods())
+
+
+def _hook_phases(undo: ExitStack, methods: Mapping[Phase, list[tuple[type, str]]]) -> None:
     for phase, definitions in methods.items():
         for owner, name in definitions:
             patch(undo, owner, name, functools.partial(_in_phase, phase))

@@ -133,6 +133,10 @@ def hook_replicas(undo: ExitStack, run_hook: Function, merge_hook: Function) -> 
     patch(undo, mirrored_run._MirroredReplicaContext, "_merge_call", merge_hook)
 
 
+def hook_strategy_runs(undo: ExitStack, hook: Function) -> None:
+    patch(undo, distribute_lib.StrategyBase, "run", hook)
+
+
 def is_default_strategy(strategy: Any) -> bool:
     return strategy is distribute_lib._get_default_strategy()
 

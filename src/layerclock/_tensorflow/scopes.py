@@ -6,11 +6,10 @@ import weakref
 from types import TracebackType
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from layerclock._results.sites import Shape, Signal
-from layerclock._tensorflow import op_labels, private_keras, private_tf
+from layerclock._tensorflow import flavours, op_labels, private_tf
 from layerclock._tensorflow.cursor import EagerCursor, current_cursor, eager_cursor
 from layerclock._tensorflow.frames import Frame, Kind, Visit
 from layerclock._tensorflow.session import guarded, sessions
@@ -108,7 +107,7 @@ class LayerCall(StepStart):
 
     @guarded
     def _note_outputs(self, frame: Frame) -> None:
-        values = [self.outputs] if tf.is_tensor(self.outputs) else keras.tree.flatten(self.outputs)
+        values = [self.outputs] if tf.is_tensor(self.outputs) else tf.nest.flatten(self.outputs)
         shapes = tuple(map(_shape, values))
         frame.output_shape = shapes[0] if len(shapes) == 1 else shapes
         self._cursor.produced(self._visit, values)
@@ -140,7 +139,7 @@ def _frame_for(layer: Any, args: Any, kwargs: Any) -> Frame | None:
     session = sessions.get(id(layer))
     if session is None and isinstance(cursor, EagerCursor) and not cursor.standings:
         return None
-    if private_keras.is_symbolic(args, kwargs):
+    if (flavour := flavours.of(layer)) and flavour.is_symbolic(args, kwargs):
         return None
     if isinstance(cursor, EagerCursor) and not getattr(layer, "built", True):
         for track in (*cursor.standings, *(session.tracks if session else ())):
@@ -165,7 +164,7 @@ def first_shape(structure: Any) -> Shape | None:
     first = structure[0] if type(structure) is tuple and structure else None
     if isinstance(first, private_tf.EagerTensor):  # as in almost every step
         return private_tf.shape_of(first)
-    shapes = map(_shape, keras.tree.flatten(structure))
+    shapes = map(_shape, tf.nest.flatten(structure))
     return next((shape for shape in shapes if shape is not None), None)
 
 

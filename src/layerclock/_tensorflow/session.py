@@ -12,7 +12,7 @@ from layerclock._results.journal import Journal
 from layerclock._results.sampling import Sampler
 from layerclock._results.selection import Selection
 from layerclock._results.sites import Mode
-from layerclock._tensorflow import private_tf
+from layerclock._tensorflow import flavours, private_tf
 from layerclock._tensorflow.frames import Frame, Kind, Place, Visit
 from layerclock._tensorflow.layer_tree import LayerTree
 from layerclock._tensorflow.standing import Standing, standing_in
@@ -51,6 +51,7 @@ class Session:
         self.fitting = self.validating = False
         self.in_callbacks = False
         self.module_scans = 0
+        self.steps_per_execution = flavours.steps_per_execution(model)
         self.epoch_callback_seconds = 0.0  # of the begin event of the epoch under way
         # The batches under way: when each began, its begin event's seconds, and if it is of a fit.
         self.batches: dict[Mode, tuple[float, float, bool]] = {}

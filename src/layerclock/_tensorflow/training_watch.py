@@ -5,15 +5,14 @@ from __future__ import annotations
 import threading
 import weakref
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
-import keras
-
-from layerclock._adapters import adapter_for, require_tensorflow_backend
+from layerclock._adapters import adapter_for
 from layerclock._errors import LayerclockError, log
 from layerclock._results.profile import Profile
 from layerclock._results.selection import Selection
+from layerclock._support import keras_complaint
 
 
 @dataclass
@@ -31,31 +30,42 @@ class TrainingWatch:
     """It runs while Keras, and perhaps TensorFlow, are being imported, so it imports little."""
 
     def __init__(self, selection: Selection) -> None:
-        require_tensorflow_backend()
         self._selection = selection
         self._trained: list[_Trained] = []
         self._calls = _Calls()
+
+    def follow(self, library: Any) -> None:
+        """`library` is `keras` or `tf_keras`."""
+        if complaint := keras_complaint(library):
+            raise LayerclockError(complaint)
         for method in ("fit", "train_on_batch", "__call__"):
-            self._hook(method)
+            self._hook(library.Model, method)
 
     def profiles(self) -> list[Profile]:
         for each in self._trained:
             self._update(each, complain=True)
         return [each.profile for each in self._trained if each.profile]
 
-    def _hook(self, method: str) -> None:
-        @wraps(getattr(keras.Model, method))
+    def _hook(self, base: Any, method: str) -> None:
+        own = vars(base).get(method)  # tf_keras defines it here, Keras 3 further up
+
+        @wraps(getattr(base, method))
         def hooked(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             trained = None if self._calls.depth else self._notice(model, method)
+            call = partial(own, model) if own else getattr(super(base, model), method)
+            if own and trained and method == "fit":  # the adapter's hook lies outside this one
+                from layerclock._tensorflow.lifecycle_hooks import follow_fit
+
+                call = partial(follow_fit, own, model)
             self._calls.depth += 1
             try:
-                return getattr(super(keras.Model, model), method)(*args, **kwargs)
+                return call(*args, **kwargs)
             finally:
                 self._calls.depth -= 1
                 if trained and method == "fit":  # a search may drop its models one by one
                     self._update(trained, complain=False)
 
-        setattr(keras.Model, method, hooked)
+        setattr(base, method, hooked)
 
     def _notice(self, model: Any, method: str) -> _Trained | None:
         trained = next((each for each in reversed(self._trained) if each.model() is model), None)

@@ -12,9 +12,10 @@ from layerclock._errors import LayerclockError
 from layerclock._results.journal import collect_all
 from layerclock._results.profile import Profile
 from layerclock._results.sites import Execution, Mode
-from layerclock._tensorflow import adapter, gpus, private_tf
+from layerclock._tensorflow import adapter, flavours, gpus, private_tf
 from layerclock._tensorflow.frames import Frame, Kind
 from layerclock._tensorflow.keeping import Keeper, keeping_random_streams
+from layerclock._tensorflow.layer_tree import weights_of
 from layerclock._tensorflow.patching import Function
 from layerclock._tensorflow.scopes import Inside, first_shape
 
@@ -71,5 +72,6 @@ def stand_in_loss(outputs: Any) -> Any:
 
 def trainable_variables(model: Any) -> list[Any]:
     """TensorFlow's own, which a tape can watch."""
-    weights = getattr(model, "trainable_weights", None) or model.trainable_variables
-    return [each if isinstance(each, tf.Variable) else each.value for each in weights]
+    weights = model.trainable_weights if flavours.of(model) else weights_of(model)
+    variables = (each if isinstance(each, tf.Variable) else each.value for each in weights)
+    return list({id(each): each for each in variables if each.trainable}.values())

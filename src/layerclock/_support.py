@@ -1,0 +1,75 @@
+"""Which platforms and releases layerclock can time, checked before anything private is touched."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import Any
+
+from layerclock._errors import LayerclockError
+
+TENSORFLOW = ((2, 20), (2, 22))
+OLDEST_KERAS = (3, 12)
+NEWEST_KERAS = (3, 16)
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The major and minor numbers."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def dotted(numbers: tuple[int, ...]) -> str:
+    return ".".join(map(str, numbers))
+
+
+def check_tensorflow() -> None:
+    if sys.platform != "linux":
+        raise LayerclockError(
+            f"layerclock times TensorFlow on Linux only, and this is {sys.platform}. "
+            "Use a Linux machine, a container or WSL."
+        )
+    try:
+        import tensorflow as tf
+    except ImportError as error:
+        raise LayerclockError(
+            f"TensorFlow cannot be imported ({error}). Run: pip install tensorflow"
+        ) from error
+    oldest, newest = TENSORFLOW
+    if not oldest <= release(tf.__version__) <= newest:
+        raise LayerclockError(
+            f"layerclock supports TensorFlow {dotted(oldest)} to {dotted(newest)}, and this is "
+            f"{tf.__version__}. Install one of those, or a layerclock that supports it."
+        )
+
+
+def keras_complaint(library: Any) -> str | None:
+    """Why the models of `keras` or `tf_keras` cannot be timed, if they cannot."""
+    if library.__name__ == "tf_keras":
+        return None  # its releases are TensorFlow's
+    if release(library.__version__) < OLDEST_KERAS:
+        return (
+            f"layerclock supports Keras {dotted(OLDEST_KERAS)} to {dotted(NEWEST_KERAS)}, and this "
+            f"is {library.__version__}. Run: pip install 'keras>={dotted(OLDEST_KERAS)}'"
+        )
+    if (backend := library.backend.backend()) != "tensorflow":
+        return (
+            f"layerclock times Keras on TensorFlow, and this Keras runs on {backend!r}. "
+            "Set KERAS_BACKEND=tensorflow before importing Keras."
+        )
+    return None
+
+
+def check_keras(library: Any) -> None:
+    if complaint := keras_complaint(library):
+        raise LayerclockError(complaint)
+    check_tensorflow()
+
+
+def keras_caveats(library: Any) -> list[str]:
+    """Keras has a release every few weeks, so a newer one is tried, with this in every report."""
+    if library.__name__ != "keras" or release(library.__version__) <= NEWEST_KERAS:
+        return []
+    return [
+        f"Keras {library.__version__} is newer than {dotted(NEWEST_KERAS)}, the last that "
+        "layerclock was tested with. Run `layerclock doctor` to check that it is timed correctly."
+    ]
