@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from layerclock._errors import optional_import, unsupported_versions
 from layerclock._results.profile import Profile
 from layerclock._results.selection import Selection
 from layerclock._results.sites import Mode
-from layerclock._support import check_keras, check_tensorflow
+from layerclock._support import check_keras, check_tensorflow, check_torch
 
 _TENSORFLOW_ADAPTER = "layerclock._tensorflow.adapter"
+_TORCH_ADAPTER = "layerclock._torch.adapter"
 
 
 class Adapter(Protocol):
@@ -23,15 +24,22 @@ class Adapter(Protocol):
 
 
 def adapter_for(model: object) -> Adapter:
-    if _is_a(model, "keras", "Layer"):
+    if _is_a(model, "keras", "Layer"):  # which on another backend is a PyTorch module too
         check_keras(sys.modules["keras"])
+    elif _is_a(model, "torch.nn", "Module"):
+        return torch_adapter()
+    elif _is_a(model, "fastai.learner", "Learner"):
+        return fastai_adapter()
     elif not _is_a(model, "tensorflow", "Module"):
         given = (
             f"the class {model.__name__}, not an instance of it"
             if isinstance(model, type)
             else f"a {type(model).__module__}.{type(model).__qualname__}"
         )
-        raise TypeError(f"layerclock needs a Keras model or a tf.Module, and was given {given}.")
+        raise TypeError(
+            "layerclock needs a Keras model or a tf.Module, a torch.nn.Module or a fastai Learner, "
+            f"and was given {given}."
+        )
     return tensorflow_adapter()
 
 
@@ -44,9 +52,26 @@ def tensorflow_adapter() -> Adapter:
     try:
         from layerclock._tensorflow import adapter, flavours
     except (ImportError, AttributeError) as error:
-        raise unsupported_versions(error) from error
+        raise unsupported_versions("TensorFlow and Keras", error) from error
     flavours.refresh()
     return adapter
+
+
+def torch_adapter() -> Adapter:
+    check_torch()
+    try:
+        from layerclock._torch import adapter
+    except (ImportError, AttributeError) as error:
+        raise unsupported_versions("PyTorch", error) from error
+    return adapter
+
+
+def fastai_adapter() -> Adapter:
+    optional_import("fastai", "Timing a learner")
+    torch_adapter()
+    from layerclock._torch import fastai_adapter
+
+    return fastai_adapter
 
 
 def callback_class() -> Any:
@@ -65,7 +90,7 @@ def require_tensorflow_model(model: object, purpose: str) -> None:
         raise TypeError(f"{purpose} works on Keras and TensorFlow only. Use instrument and report.")
 
 
-def open_scope(region: str | None) -> AbstractContextManager[object]:
-    """The block of a region, or with None, of a step. Nothing, until a model is instrumented."""
-    adapter = sys.modules.get(_TENSORFLOW_ADAPTER)
-    return adapter.open_scope(region) if adapter else nullcontext()
+def open_scopes(region: str | None) -> list[AbstractContextManager[object]]:
+    """The block of a region, or with None, of a step, for each framework that has been timed."""
+    adapters = filter(None, map(sys.modules.get, (_TENSORFLOW_ADAPTER, _TORCH_ADAPTER)))
+    return [adapter.open_scope(region) for adapter in adapters]

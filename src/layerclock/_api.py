@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from layerclock._adapters import adapter_for, open_scope
+from layerclock._adapters import adapter_for, open_scopes
 from layerclock._files.loading import load
 from layerclock._results import comparison
 from layerclock._results.comparison import Comparison
@@ -31,7 +31,8 @@ def instrument(
     Calling it again replaces the settings and starts a new recording.
 
     Args:
-        model: A Keras model on TensorFlow, built or compiled or neither, or a `tf.Module`.
+        model: A Keras model on TensorFlow, built or compiled or neither, a `tf.Module`,
+            a `torch.nn.Module` or a fastai `Learner`.
         every: Time one step in this many. The others run untouched.
         depth: Time layers down to this level of nesting; 1 is the model's own layers.
         only: Time just the layers whose path, such as "block/conv", matches a glob pattern.
@@ -113,11 +114,13 @@ class _Scope:
     _region: str | None = None
 
     def __init__(self) -> None:
-        self._open: list[AbstractContextManager[object]] = []
+        self._open: list[ExitStack] = []
 
     def __enter__(self) -> None:
-        self._open.append(open_scope(self._region))
-        self._open[-1].__enter__()
+        with ExitStack() as scopes:
+            for scope in open_scopes(self._region):
+                scopes.enter_context(scope)
+            self._open.append(scopes.pop_all())
 
     def __exit__(self, *exception: Any) -> None:
         self._open.pop().__exit__(*exception)

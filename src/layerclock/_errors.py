@@ -24,9 +24,9 @@ class UnknownNameError(LayerclockError, KeyError):
     __str__ = RuntimeError.__str__  # KeyError would print the message in quotes
 
 
-def unsupported_versions(cause: Exception) -> LayerclockError:
+def unsupported_versions(library: str, cause: Exception) -> LayerclockError:
     return LayerclockError(
-        f"layerclock cannot hook into this TensorFlow and Keras: a private name that it needs has "
+        f"layerclock cannot hook into this {library}: a private name that it needs has "
         f"gone ({cause!r}). Install the releases in its docs/install.md, or a newer layerclock."
     )
 

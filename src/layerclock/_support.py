@@ -11,6 +11,7 @@ from layerclock._errors import LayerclockError
 TENSORFLOW = ((2, 20), (2, 22))
 OLDEST_KERAS = (3, 12)
 NEWEST_KERAS = (3, 16)
+OLDEST_TORCH = (2, 7)
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -39,6 +40,16 @@ def check_tensorflow() -> None:
         raise LayerclockError(
             f"layerclock supports TensorFlow {dotted(oldest)} to {dotted(newest)}, and this is "
             f"{tf.__version__}. Install one of those, or a layerclock that supports it."
+        )
+
+
+def check_torch() -> None:
+    import torch
+
+    if release(torch.__version__) < OLDEST_TORCH:
+        raise LayerclockError(
+            f"layerclock supports PyTorch {dotted(OLDEST_TORCH)} and later, and this is "
+            f"{torch.__version__}. Run: pip install --upgrade torch"
         )
 
 

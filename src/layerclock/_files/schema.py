@@ -11,12 +11,12 @@ from array import array
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, get_args
 
-from layerclock._results.lifecycle import SPANS, Durations, Lifecycle
+from layerclock._results.lifecycle import FASTAI_SPANS, SPANS, Durations, Lifecycle
 from layerclock._results.profile import Event, Phases, Profile, Row, Timing
 from layerclock._results.sites import EXECUTIONS, MODES, PHASES, Clock
 
 FORMAT = "layerclock profile"
-VERSION = 1
+VERSION = 2
 
 _LARGEST = 1e15
 
@@ -168,8 +168,15 @@ _DURATIONS = _record(
     {"count": _COUNT, "total": _NUMBER, "max": _NUMBER}
     | {"kept": _Codec(lambda values: array("d", _as_numbers(values)), list)},
 )
+
+
+def _read_lifecycle(data: Any) -> Any:
+    names = FASTAI_SPANS if "train_zero_grad" in _as_object(data) else SPANS
+    return _record(lambda **spans: Lifecycle(spans), dict.fromkeys(names, _DURATIONS)).read(data)
+
+
 _LIFECYCLE = _Codec(
-    _record(lambda **spans: Lifecycle(spans), dict.fromkeys(SPANS, _DURATIONS)).read,
+    _read_lifecycle,
     lambda tree: {name: _DURATIONS.write(span) for name, span in tree._spans.items()},
 )
 

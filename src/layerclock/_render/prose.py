@@ -120,7 +120,7 @@ def _launch_bound(profile: Profile) -> Iterator[str]:
         yield (
             "The GPU keeps up with the host, so most rows show how long their work takes to "
             "launch, not to run. Try a larger batch"
-            f"{'' if profile.execution == 'xla' else ', or jit_compile=True'}."
+            f"{'' if profile.execution == 'xla' else ', or in Keras jit_compile=True'}."
         )
 
 

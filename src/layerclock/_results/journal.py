@@ -23,6 +23,7 @@ _POLL_SECONDS = 0.001
 _lock = threading.RLock()
 _journals: weakref.WeakSet[Journal] = weakref.WeakSet()
 _channels = itertools.count(1)
+_lanes = itertools.count()
 _position = 0
 
 
@@ -89,6 +90,11 @@ class Journal:
             records = select(records, ~is_lap)
         if len(records):
             self._history.add(self._cutter.feed(records), self._routes, self.lifecycle)
+
+
+def new_lane() -> int:
+    """For a thread's records."""
+    return next(_lanes) % _core.MAX_LANE + 1
 
 
 def collect() -> None:

@@ -27,8 +27,9 @@ class Sampler:
     step, and nobody's random generator is touched.
     """
 
-    def __init__(self, every: int) -> None:
+    def __init__(self, every: int, loop: int = 0) -> None:
         self._every = every
+        self.loop = loop  # its number among the `Laps`
         self.restart()
 
     def restart(self) -> None:

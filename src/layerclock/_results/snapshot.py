@@ -41,13 +41,15 @@ def take_snapshot(
     notes: Sequence[str] = (),
     every: int = 1,
     gpus: Mapping[int, str] = MappingProxyType({}),
+    advice: str = "",
 ) -> Profile:
     """There is a journal for each replica. The first also holds what they have in common.
 
     `gpus` names the device of each stream, and `devices` that of a replica that used none.
+    `advice` is for a model of which no step was timed.
     """
     histories = [journal.snapshot() for journal in journals]
-    mode = _choose(histories[0], mode, model, notes)
+    mode = _choose(histories[0], mode, model, notes or [advice])
     callbacks = journals[0].batches.callback_timings()
     lifecycle = journals[0].lifecycle.snapshot()
 
@@ -125,10 +127,7 @@ def _outside(timings: Mapping[Figure, Timing], host: bool) -> dict[str | None, T
 def _choose(history: History, mode: Mode | None, model: str, notes: Sequence[str]) -> Mode:
     ran = [each for each in MODES if history.best(each)]
     if not ran:
-        reasons = [*history.losses.notes(), *notes] or [
-            "Run fit, evaluate, predict or your own loop first. A tf.function that was traced "
-            "before instrument() is not timed: create it again afterwards."
-        ]
+        reasons = [*history.losses.notes(), *notes]
         raise LayerclockError(f"No step of {model!r} has been timed. {' '.join(reasons)}")
     if mode is not None and mode not in ran:
         others = " or ".join(f"mode={each!r}" for each in ran)

@@ -10,13 +10,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from layerclock._errors import LayerclockError, UnknownNameError, log, unsupported_versions
+from layerclock._errors import log, unsupported_versions
 from layerclock._results.profile import Profile
+from layerclock._results.recording import Recording, not_instrumented
 from layerclock._results.selection import Selection
 from layerclock._results.sites import Mode
 from layerclock._results.snapshot import take_snapshot
 from layerclock._support import keras_caveats
 from layerclock._tensorflow import (
+    anatomy,
     families,
     flavours,
     gpus,
@@ -33,12 +35,16 @@ from layerclock._tensorflow import (
 from layerclock._tensorflow.cursor import eager_cursor
 from layerclock._tensorflow.flavour import Flavour
 from layerclock._tensorflow.frames import Frame, Kind
-from layerclock._tensorflow.layer_tree import LayerTree
 from layerclock._tensorflow.scopes import Inside, Region, StepStart
 from layerclock._tensorflow.session import Session, sessions, trials
 
 _HOOKS = (gpus, gradient_hooks, module_hooks, op_labels, phase_hooks, replica_hooks, twins)
 _KERAS_HOOKS = (keras_hooks.install, lifecycle_hooks.install, phase_hooks.install_in_keras)
+
+_NO_STEPS = (
+    "Run fit, evaluate, predict or your own loop first. A tf.function that was traced "
+    "before instrument() is not timed: create it again afterwards."
+)
 
 _lock = threading.RLock()
 _hooks = ExitStack()  # they are in place only while some model is instrumented
@@ -56,9 +62,7 @@ def check(model: Any, selection: Selection) -> None:
         )
     op_library.load()
     if selection.patterns and is_built(model):
-        complaints = selection.complaints(LayerTree(model, selection).paths())
-        if complaints:
-            raise UnknownNameError(" ".join(complaints))
+        Recording(model, selection, anatomy).check_patterns()
 
 
 def instrument(model: Any, selection: Selection) -> None:
@@ -116,7 +120,7 @@ def _hook(session: Session) -> None:
                 for install in _KERAS_HOOKS:
                     install(_hooks, flavour)
         except (AttributeError, KeyError) as error:
-            raise unsupported_versions(error) from error
+            raise unsupported_versions("TensorFlow and Keras", error) from error
         if flavours.is_plain_module(session.tree.root.layer()):
             module_hooks.hook_modules_of(session)
 
@@ -143,15 +147,12 @@ def report(model: Any, mode: Mode | None) -> Profile:
         notes=[*session.notices, *complaints, *caveats],
         every=session.selection.every,
         gpus=gpus.stream_names,
+        advice=_NO_STEPS,
     )
 
 
 def reset(model: Any) -> None:
-    session = _session_of(model)
-    for track in session.tracks:
-        track.journal.clear()
-    for sampler, _ in list(session.samplers.values()):
-        sampler.restart()
+    _session_of(model).clear()
 
 
 def remove(model: Any) -> None:
@@ -173,10 +174,7 @@ def is_built(model: Any) -> bool:
 
 def _session_of(model: Any) -> Session:
     if id(model) not in sessions:
-        raise LayerclockError(
-            f"{model.name!r} is not instrumented. Call layerclock.instrument(model) before "
-            "training it. A copy, a loaded model or a part of a model needs its own call."
-        )
+        raise not_instrumented(model.name)
     return sessions[id(model)]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import weakref
 from bisect import bisect_right
@@ -22,8 +21,6 @@ from layerclock._tensorflow.stamps import Stamps, stamps_for_move
 
 if TYPE_CHECKING:
     from layerclock._tensorflow.gradient_hooks import BackwardPass
-
-_lanes = itertools.count()
 
 
 class Cursor:
@@ -49,7 +46,7 @@ class EagerCursor(Cursor):
 
     def __init__(self) -> None:
         super().__init__()
-        self.lane = next(_lanes) % _core.MAX_LANE + 1
+        self.lane = journal.new_lane()
         self.standings: Standings = {}
         self._profiled_until = 0
         self.skipping: weakref.WeakSet[Session] = weakref.WeakSet()  # their last call is untimed

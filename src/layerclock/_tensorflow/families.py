@@ -90,7 +90,7 @@ def _complain_if_stale(graph: Any, tensors: Sequence[Any], family: Family) -> No
         if (
             private_tf.traced_before(graph, session.trace_count)
             and family.layers.isdisjoint(map(id, session.tree.members()))
-            and not handles.isdisjoint(map(id, private_tf.handles_of(session.tree.weights())))
+            and not handles.isdisjoint(map(id, private_tf.handles_of(session.weights())))
         ):
             session.complain(
                 f"The tf.function {graph.name!r} was traced before instrument(), so the layers in "

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from typing import Any
 
+from layerclock._patching import Function
 from layerclock._results.sites import Phase
-from layerclock._tensorflow.patching import Function
 
 
 class Flavour(ABC):

@@ -26,7 +26,7 @@ def refresh() -> None:
             try:
                 known.append(importlib.import_module(f"{__package__}.{module}").FLAVOUR)
             except (ImportError, AttributeError) as error:
-                raise unsupported_versions(error) from error
+                raise unsupported_versions("TensorFlow and Keras", error) from error
 
 
 def of(layer: Any) -> Flavour | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -13,12 +12,12 @@ import tensorflow as tf
 from layerclock import _core
 from layerclock._errors import LayerclockError
 from layerclock._results.sites import Signal
+from layerclock._results.streams import SharedStream
 from layerclock._tensorflow import op_library, private_tf
 from layerclock._tensorflow.session import Standings, Track, guarded
 from layerclock._tensorflow.stamps import Stamps
 
 stream_names: dict[int, str] = {}
-_lending = threading.Lock()
 
 
 def install(undo: ExitStack) -> None:
@@ -43,14 +42,12 @@ def any_visible() -> bool:
     return bool(tf.config.list_logical_devices("GPU"))
 
 
-class Gpu:
+class Gpu(SharedStream):
     """A logical device. TensorFlow and XLA run its kernels on one stream."""
 
     def __init__(self, name: str) -> None:
+        super().__init__(_core.UNREACHABLE_STREAM)
         self.name = name
-        self._stream = _core.UNREACHABLE_STREAM
-        self._lanes: set[int] = set()
-        self.shared = False  # since the GPU was last free
 
     @property
     def stream(self) -> int:
@@ -64,25 +61,6 @@ class Gpu:
             self._stream = int(records["stream"][own][0])
             stream_names[self._stream] = self.name
         return self._stream
-
-    def hold(self, lane: int) -> None:
-        stream = self.stream
-        with _lending:
-            self._lanes.add(lane)
-            self.shared = len(self._lanes) > 1
-            _core.lend(stream, lane, self.shared)
-
-    def lend(self, lane: int) -> None:
-        """Give a lane to the markers that cannot read their token."""
-        with _lending:
-            _core.lend(self._stream, lane, self.shared)
-
-    def release(self, lane: int) -> None:
-        with _lending:
-            self._lanes.discard(lane)
-            if not self._lanes:
-                self.shared = False
-                _core.lend(self._stream, _core.LENT_LANE, False)
 
 
 @cache
@@ -110,7 +88,7 @@ def home_of(track: Track) -> Gpu | None:
         return gpu_of(session.devices[track.replica])
     if scope := private_tf.device_scope():
         return gpu_of(scope)
-    if session.weights_device is None and (weights := session.tree.weights()):
+    if session.weights_device is None and (weights := session.weights()):
         devices = (handle.device for handle in private_tf.handles_of(weights) if handle is not None)
         session.weights_device = next(filter(gpu_of, devices), "GPU:0")
     return gpu_of(session.weights_device or "GPU:0")

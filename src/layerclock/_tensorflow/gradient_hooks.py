@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from layerclock._patching import Function
 from layerclock._tensorflow import op_labels, private_tf, turns
 from layerclock._tensorflow.cursor import Cursor, EagerCursor, current_cursor, labels_of
 from layerclock._tensorflow.frames import NOWHERE, Frame, Kind, Visit, nest
-from layerclock._tensorflow.patching import Function
 from layerclock._tensorflow.scopes import Inside
 from layerclock._tensorflow.session import guarded
 

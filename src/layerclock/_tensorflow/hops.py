@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from layerclock._patching import Function
 from layerclock._tensorflow.cursor import EagerCursor
 from layerclock._tensorflow.frames import Frame, Kind, Place, Visit
-from layerclock._tensorflow.patching import Function
 from layerclock._tensorflow.session import Session, Standings, guarded, locate
 from layerclock._tensorflow.stamps import Stamps, stamps_for_move
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from layerclock._patching import Function
 from layerclock._tensorflow import flavours, private_tf
-from layerclock._tensorflow.patching import Function
 
 
 @contextmanager

@@ -11,13 +11,13 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
+from layerclock._patching import Function, patch, wrap
 from layerclock._results.sites import MODES, Mode
 from layerclock._tensorflow import flavours
 from layerclock._tensorflow.cursor import EagerCursor, current_cursor
 from layerclock._tensorflow.flavour import Flavour
 from layerclock._tensorflow.frames import Frame, Kind
 from layerclock._tensorflow.hops import call_inside
-from layerclock._tensorflow.patching import Function, patch, wrap
 from layerclock._tensorflow.scopes import Inside, LayerCall, first_shape
 from layerclock._tensorflow.session import sessions
 from layerclock._tensorflow.turns import Turn, needs_turn
@@ -86,7 +86,7 @@ def _run(model: weakref.ref[Any], mode: Mode, original: Function, /, *args: Any)
         with Inside(Frame(Kind.RUN, model, mode)):
             return original(*args)
     outer, loop = cursor.visit, session.samplers.get((id(original), mode))
-    if loop and not (outer.place or session.has_seeded_ops) and loop[0].skip():
+    if loop and not (outer.place or session.has_seeded_ops) and loop.skip():
         try:  # no model is in a step before or after this move, so it writes nothing
             cursor.visit = session.untimed_visit
             return original(*args)

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from time import perf_counter
 from typing import Any
 
+from layerclock._patching import Function, patch, replace
 from layerclock._results.sites import MODES, Mode
 from layerclock._tensorflow.flavour import Flavour
-from layerclock._tensorflow.patching import Function, patch, replace
 from layerclock._tensorflow.session import Session, sessions
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import tensorflow as tf
 
 from layerclock._errors import LayerclockError, UnknownNameError
+from layerclock._patching import Function
 from layerclock._results.op_times import assign
 from layerclock._results.ops import Ops
 from layerclock._results.profile import Profile
 from layerclock._results.sites import Execution
 from layerclock._tensorflow import flavours, op_trace
 from layerclock._tensorflow.layer_inputs import as_tensors, training_flag
-from layerclock._tensorflow.patching import Function
 from layerclock._tensorflow.trial import Trial, require_eager, stand_in_loss, trainable_variables
 
 _WARM_UP_STEPS = 2

@@ -8,8 +8,8 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
+from layerclock._patching import Function, patch, replace
 from layerclock._tensorflow import flavours, private_tf
-from layerclock._tensorflow.patching import Function, patch, replace
 from layerclock._tensorflow.scopes import LayerCall
 from layerclock._tensorflow.session import Session, guarded, sessions
 

@@ -10,10 +10,10 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
+from layerclock._patching import Function
 from layerclock._tensorflow import private_tf
 from layerclock._tensorflow.cursor import current_cursor, eager_cursor
 from layerclock._tensorflow.frames import NOWHERE, Visit
-from layerclock._tensorflow.patching import Function
 
 
 def install(undo: ExitStack) -> None:

@@ -12,13 +12,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from layerclock._patching import Function, patch
 from layerclock._results.sites import Phase
 from layerclock._tensorflow import private_tf
 from layerclock._tensorflow.cursor import EagerCursor, current_cursor
 from layerclock._tensorflow.flavour import Flavour
 from layerclock._tensorflow.frames import Frame, Kind
 from layerclock._tensorflow.hops import call_inside
-from layerclock._tensorflow.patching import Function, patch
 from layerclock._tensorflow.scopes import Inside
 
 

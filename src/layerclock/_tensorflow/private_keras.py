@@ -12,9 +12,9 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.keras_tensor import any_symbolic_tensors
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
+from layerclock._patching import Function, patch, wrap
 from layerclock._results.sites import Phase
 from layerclock._tensorflow.flavour import Flavour
-from layerclock._tensorflow.patching import Function, patch, wrap
 
 
 class _Keras3(Flavour):

@@ -30,7 +30,7 @@ from tensorflow.python.ops import (
 from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 from tensorflow.python.profiler import trace
 
-from layerclock._tensorflow.patching import Function, patch, wrap
+from layerclock._patching import Function, patch, wrap
 
 __all__ = ["FunctionDef", "NodeDef"]
 
@@ -38,7 +38,10 @@ EagerTensor = ops.EagerTensor
 shape_of: Callable[[Any], tuple[int, ...]] = EagerTensor._shape_tuple
 default_graph = ops.get_default_graph
 executing_eagerly = context.executing_eagerly
-profiler_is_recording: Callable[[], bool] = trace.enabled
+# Older releases keep a flag where newer ones have a function.
+profiler_is_recording: Callable[[], bool] = (
+    trace.enabled if callable(trace.enabled) else lambda: trace.enabled
+)
 tape_is_active = tape_record.could_possibly_record
 
 # Gradients

@@ -13,10 +13,10 @@ from tf_keras.src.engine.compile_utils import LossesContainer, MetricsContainer
 from tf_keras.src.engine.keras_tensor import KerasTensor
 from tf_keras.src.optimizers.optimizer import _BaseOptimizer
 
+from layerclock._patching import Function, patch
 from layerclock._results.sites import Phase
 from layerclock._tensorflow import private_tf
 from layerclock._tensorflow.flavour import Flavour
-from layerclock._tensorflow.patching import Function, patch
 
 _Layer, _Metric, _Model = tf_keras.layers.Layer, tf_keras.metrics.Metric, tf_keras.Model
 _OPTIMIZERS = (_BaseOptimizer, tf_keras.optimizers.legacy.Optimizer)

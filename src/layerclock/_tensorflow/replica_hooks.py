@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from layerclock._patching import Function
 from layerclock._tensorflow import op_labels, private_tf
 from layerclock._tensorflow.cursor import Cursor, EagerCursor, adopting, current_cursor
 from layerclock._tensorflow.frames import Frame, Kind, Place, Visit
-from layerclock._tensorflow.patching import Function
 from layerclock._tensorflow.scopes import Inside
 
 

@@ -7,14 +7,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
-from layerclock._errors import log
 from layerclock._results.journal import Journal
-from layerclock._results.sampling import Sampler
+from layerclock._results.recording import Recording
 from layerclock._results.selection import Selection
 from layerclock._results.sites import Mode
-from layerclock._tensorflow import flavours, private_tf
+from layerclock._tensorflow import anatomy, flavours, private_tf
 from layerclock._tensorflow.frames import Frame, Kind, Place, Visit
-from layerclock._tensorflow.layer_tree import LayerTree
 from layerclock._tensorflow.standing import Standing, standing_in
 
 Parameters = ParamSpec("Parameters")
@@ -30,22 +28,15 @@ class Track:
     journal: Journal = field(default_factory=Journal)
 
 
-class Session:
-    """One model, from `instrument` to `remove`. It does not keep the model alive."""
-
+class Session(Recording):
     def __init__(self, model: Any, selection: Selection) -> None:
-        self.selection = selection
-        self.tree = LayerTree(model, selection)
-        self.tracks = [Track(self, 0)]
-        self.journal = self.tracks[0].journal  # which also holds what all replicas have in common
+        super().__init__(model, selection, anatomy)
+        self.tracks = [Track(self, 0, self.journal)]  # which also holds what replicas share
         self.devices: tuple[str, ...] = ()  # of the replicas, under a strategy
         self.weights_device: str | None = None
-        self.notices: list[str] = []
-        self.samplers: dict[Hashable, tuple[Sampler, int]] = {}
         self.hops: dict[Hashable, Any] = {}  # a cache, for `hops`
         self.untimed_visit = Visit((Frame(Kind.UNTIMED, untimed=(self,)),), ())
         self.trace_count = private_tf.trace_count()
-        self.stopped = False
         self.replaced_step_functions = False
         self.has_seeded_ops = False
         self.fitting = self.validating = False
@@ -65,11 +56,13 @@ class Session:
             self.devices = devices
             self.hops.clear()
 
-    def complain(self, message: str) -> None:
-        """Say something once now, and again in every report."""
-        if message not in self.notices:
-            self.notices.append(message)
-            log.warning("layerclock: %s", message)
+    def weights(self) -> list[Any]:
+        return anatomy.weights_of(self.tree.root.layer())
+
+    def clear(self) -> None:
+        super().clear()
+        for track in self.tracks[1:]:
+            track.journal.clear()
 
 
 # By the id of the model, since a layer need not be hashable.
@@ -114,15 +107,9 @@ def guarded(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            log.debug("layerclock: internal error", exc_info=True)
             for session in list(sessions.values()):
-                if not session.stopped:
-                    session.stopped = True
-                    session.hops.clear()
-                    session.complain(
-                        f"Timing stopped after an internal error ({error!r}). Training is not "
-                        "affected. Call instrument() again to resume."
-                    )
+                session.stop_after(error)
+                session.hops.clear()
             return None
 
     return call

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from layerclock._results.layer_tree import Branch, LayerTree
 from layerclock._results.sites import Phase, Site
 from layerclock._tensorflow.frames import Frame, Kind, Place
-from layerclock._tensorflow.layer_tree import Branch, LayerTree
 
 
 @dataclass(slots=True)

@@ -9,14 +9,14 @@ from typing import Any
 import tensorflow as tf
 
 from layerclock._errors import LayerclockError
+from layerclock._patching import Function
 from layerclock._results.journal import collect_all
 from layerclock._results.profile import Profile
 from layerclock._results.sites import Execution, Mode
 from layerclock._tensorflow import adapter, flavours, gpus, private_tf
+from layerclock._tensorflow.anatomy import weights_of
 from layerclock._tensorflow.frames import Frame, Kind
 from layerclock._tensorflow.keeping import Keeper, keeping_random_streams
-from layerclock._tensorflow.layer_tree import weights_of
-from layerclock._tensorflow.patching import Function
 from layerclock._tensorflow.scopes import Inside, first_shape
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 
 from layerclock import _core
-from layerclock._results.sampling import Sampler, lap_tag
+from layerclock._results.sampling import lap_tag
 from layerclock._results.sites import Mode, Signal
 from layerclock._tensorflow import gpus, private_tf
 from layerclock._tensorflow.cursor import EagerCursor
@@ -22,15 +22,16 @@ class Turn:
     ) -> None:
         """Each `loop`, such as a step function, has its steps counted apart."""
         self._warm_ups = session.journal.warm_ups
-        if (loop, mode) not in session.samplers:
+        if (sampler := session.samplers.get((loop, mode))) is None:
             self._warm_ups = -1  # the first step is warm-up in any case
-            number = session.journal.laps.add_loop(mode)
-            session.samplers[loop, mode] = (Sampler(session.selection.every), number)
-        self._sampler, number = session.samplers[loop, mode]
+            sampler = session.add_sampler(loop, mode)
+        self._sampler = sampler
         self._session, self._cursor = session, cursor
         self.timed, lap = self._sampler.next()
         # Where markers stay in the untimed steps, comparing the two would hide their cost.
-        self._lap = lap_tag(number, self.timed) if lap and not session.has_seeded_ops else None
+        self._lap = (
+            lap_tag(sampler.loop, self.timed) if lap and not session.has_seeded_ops else None
+        )
         self._stream: int | None = None
 
     def begin(self) -> None:

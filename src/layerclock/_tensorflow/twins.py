@@ -16,12 +16,12 @@ import tensorflow as tf
 
 from layerclock import _core
 from layerclock._errors import gist, log
+from layerclock._patching import Function
 from layerclock._results.sites import EXECUTIONS, Signal
 from layerclock._tensorflow import families, gpus, op_library, private_tf, turns
 from layerclock._tensorflow.cursor import EagerCursor, eager_cursor, lend_lane_to_twin
 from layerclock._tensorflow.families import Family, Twin
 from layerclock._tensorflow.frames import Frame, Kind, Place
-from layerclock._tensorflow.patching import Function
 from layerclock._tensorflow.session import Session, guarded, locate
 from layerclock._tensorflow.weave.library import Library
 from layerclock._tensorflow.weave.names import in_original_names

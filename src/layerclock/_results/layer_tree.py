@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
-
-import tensorflow as tf
+from typing import Any, Protocol
 
 from layerclock._results.selection import Selection
 from layerclock._results.sites import REGION
 from layerclock._results.snapshot import LayerFacts
-from layerclock._tensorflow import flavours, private_tf
 
 
 @dataclass(eq=False)
@@ -25,6 +21,7 @@ class Branch:
     layer: weakref.ref[Any]
     number: int
     is_leaf: bool
+    name: str
     parent: Branch | None = None
     path: str = ""
     timed: bool = False
@@ -38,6 +35,11 @@ class Branch:
         while branch is not None:
             yield branch
             branch = branch.parent
+
+    def descendants(self) -> Iterator[Branch]:
+        for child in list(self.children.values()):
+            yield child
+            yield from child.descendants()
 
     def reached_from(self, caller: Branch) -> list[Branch]:
         """This branch, after the containers that `caller` went through without calling them."""
@@ -65,50 +67,26 @@ def _common(first: Any, second: Any) -> Any:
 
 @dataclass(eq=False)
 class _Region:
-    name: str
+    """Stands in a layer's place."""
 
 
-def _layers_held_by(module: Any, *others: type, recursive: bool = False) -> list[Any]:
-    kinds = (*others, *(flavour.layers.Layer for flavour in flavours.known))
-    return private_tf.held_by(module, kinds, recursive)
+class Anatomy(Protocol):
+    """What an adapter knows of its framework's layers."""
 
-
-def _parts_of(holder: Any) -> list[Any]:
-    flavour = flavours.of(holder)
-    parts = flavour.parts_of(holder) if flavour else _layers_held_by(holder, tf.Module)
-    inputs = tuple(flavour.layers.InputLayer for flavour in flavours.known)
-    return [part for part in parts if not isinstance(part, inputs)]
-
-
-def weights_of(holder: Any) -> list[Any]:
-    if flavour := flavours.of(holder):
-        return flavour.weights_of(holder)
-    layers = _layers_held_by(holder, recursive=True)
-    return [*getattr(holder, "variables", ()), *(w for layer in layers for w in weights_of(layer))]
-
-
-def _count_params(holder: Any) -> int:
-    unique = {id(weight): weight for weight in weights_of(holder)}
-    return sum(math.prod(size or 0 for size in weight.shape) for weight in unique.values())
-
-
-def _why_unseen(branch: Branch) -> str | None:
-    """Building a model traces a `call` that is a `tf.function`, and TensorFlow keeps that trace."""
-    for above in () if branch.called else branch.ancestors():
-        methods = (getattr(above.layer(), name, None) for name in ("call", "__call__"))
-        if any(isinstance(method, private_tf.TfFunction) for method in methods):
-            return "did not run, or ran in a tf.function that was traced before instrument()"
-    return None
+    def named_parts(self, holder: Any, /) -> list[tuple[str, Any]]: ...
+    def is_leaf(self, layer: Any, /) -> bool: ...
+    def count_params(self, holder: Any, /) -> int: ...
+    def caveat_for(self, branch: Branch, /) -> str | None: ...
 
 
 class LayerTree:
-    def __init__(self, model: Any, selection: Selection) -> None:
-        self._selection = selection
+    def __init__(self, model: Any, selection: Selection, anatomy: Anatomy) -> None:
+        self._selection, self._anatomy = selection, anatomy
         self._growing = threading.RLock()  # `report` may run beside training
         self._branches: list[Branch] = []
         self._by_id: dict[int, Branch] = {}
         self._regions: dict[tuple[Branch, str], tuple[Branch, _Region]] = {}
-        self.root = self._add(model)
+        self.root = self._add("", model)
         self.grow(self.root)
 
     def find(self, layer: Any, caller: Branch) -> Branch | None:
@@ -131,8 +109,8 @@ class LayerTree:
     def region(self, name: str, parent: Branch) -> Branch:
         with self._growing:
             if (parent, name) not in self._regions:
-                region = _Region(name)
-                self._regions[parent, name] = (self._add(region), region)
+                region = _Region()
+                self._regions[parent, name] = (self._add(name, region), region)
                 self._attach(self._regions[parent, name][0], parent)
         return self._regions[parent, name][0]
 
@@ -145,18 +123,15 @@ class LayerTree:
                 if owner.is_leaf or (holder := owner.layer()) is None:
                     continue
                 known = list(owner.children.values()) if everywhere else []
-                for layer in _parts_of(holder):
+                for name, layer in self._anatomy.named_parts(holder):
                     if not self._known(layer):
-                        queue.append(self._add(layer))
+                        queue.append(self._add(name, layer))
                         self._attach(queue[-1], owner)
                 queue += known
 
     def members(self) -> list[Any]:
         """The model and all that it holds."""
         return [layer for branch in list(self._branches) if (layer := branch.layer()) is not None]
-
-    def weights(self) -> list[Any]:
-        return weights_of(self.root.layer())
 
     def paths(self) -> list[str]:
         return [branch.path for branch in self._branches[1:] if branch.layer() is not None]
@@ -172,12 +147,12 @@ class LayerTree:
             LayerFacts(
                 number=branch.number,
                 parent=next((above.number for above in branch.ancestors() if above.timed), None),
-                name=layer.name,
+                name=branch.name,
                 path=branch.path,
                 type=REGION if isinstance(layer, _Region) else type(layer).__name__,
-                params=_count_params(layer),
+                params=self._anatomy.count_params(layer),
                 output_shape=branch.output_shape,
-                caveat=branch.caveat or _why_unseen(branch),
+                caveat=branch.caveat or self._anatomy.caveat_for(branch),
             )
             for branch in list(self._branches)
             if branch.timed and (layer := branch.layer()) is not None
@@ -187,15 +162,14 @@ class LayerTree:
         branch = self._by_id.get(id(layer))
         return branch if branch is not None and branch.layer() is layer else None
 
-    def _add(self, layer: Any) -> Branch:
-        is_leaf = (flavour := flavours.of(layer)) is not None and flavour.is_leaf(layer)
-        branch = Branch(weakref.ref(layer), len(self._branches), is_leaf)
+    def _add(self, name: str, layer: Any) -> Branch:
+        branch = Branch(weakref.ref(layer), len(self._branches), self._anatomy.is_leaf(layer), name)
         self._branches.append(branch)
         self._by_id[id(layer)] = branch
         return branch
 
     def _attach(self, branch: Branch, parent: Branch) -> None:
-        name = label = getattr(branch.layer(), "name", "")
+        name = label = branch.name
         copies = 1
         while label in parent.children:  # only a functional model insists on unique names
             copies += 1
@@ -214,7 +188,9 @@ class LayerTree:
         """A layer with several owners is listed under the one that calls it first."""
         if branch.parent in (None, caller) or branch in (caller, *caller.ancestors()):
             return
-        if any(part is branch.layer() for part in _parts_of(caller.layer())):
+        parts = self._anatomy.named_parts(caller.layer())
+        if names := [name for name, part in parts if part is branch.layer()]:
             assert branch.parent is not None
+            branch.name = names[0]
             del branch.parent.children[branch.path.rpartition("/")[2]]
             self._attach(branch, caller)

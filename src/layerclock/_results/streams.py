@@ -1,0 +1,41 @@
+"""Notice when the steps of two threads are on one CUDA stream."""
+
+from __future__ import annotations
+
+import threading
+
+from layerclock import _core
+
+_lending = threading.Lock()
+
+
+class SharedStream:
+    """While several lanes hold it, its markers fail: their work cannot be told apart."""
+
+    def __init__(self, number: int) -> None:
+        self._stream = number
+        self._lanes: set[int] = set()
+        self.shared = False  # since the stream was last free
+
+    @property
+    def stream(self) -> int:
+        return self._stream
+
+    def hold(self, lane: int) -> None:
+        stream = self.stream
+        with _lending:
+            self._lanes.add(lane)
+            self.shared = len(self._lanes) > 1
+            _core.lend(stream, lane, self.shared)
+
+    def lend(self, lane: int) -> None:
+        """Give a lane to the markers that cannot read their token."""
+        with _lending:
+            _core.lend(self._stream, lane, self.shared)
+
+    def release(self, lane: int) -> None:
+        with _lending:
+            self._lanes.discard(lane)
+            if not self._lanes:
+                self.shared = False
+                _core.lend(self._stream, _core.LENT_LANE, False)

@@ -1,0 +1,48 @@
+"""What Keras layers and `tf.Module`s are made of."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from layerclock._results.layer_tree import Branch
+from layerclock._tensorflow import flavours, private_tf
+
+
+def named_parts(holder: Any) -> list[tuple[str, Any]]:
+    flavour = flavours.of(holder)
+    parts = flavour.parts_of(holder) if flavour else _layers_held_by(holder, tf.Module)
+    inputs = tuple(flavour.layers.InputLayer for flavour in flavours.known)
+    return [(part.name, part) for part in parts if not isinstance(part, inputs)]
+
+
+def is_leaf(layer: Any) -> bool:
+    return (flavour := flavours.of(layer)) is not None and flavour.is_leaf(layer)
+
+
+def weights_of(holder: Any) -> list[Any]:
+    if flavour := flavours.of(holder):
+        return flavour.weights_of(holder)
+    layers = _layers_held_by(holder, recursive=True)
+    return [*getattr(holder, "variables", ()), *(w for layer in layers for w in weights_of(layer))]
+
+
+def count_params(holder: Any) -> int:
+    unique = {id(weight): weight for weight in weights_of(holder)}
+    return sum(math.prod(size or 0 for size in weight.shape) for weight in unique.values())
+
+
+def caveat_for(branch: Branch) -> str | None:
+    """Building a model traces a `call` that is a `tf.function`, and TensorFlow keeps that trace."""
+    for above in () if branch.called else branch.ancestors():
+        methods = (getattr(above.layer(), name, None) for name in ("call", "__call__"))
+        if any(isinstance(method, private_tf.TfFunction) for method in methods):
+            return "did not run, or ran in a tf.function that was traced before instrument()"
+    return None
+
+
+def _layers_held_by(module: Any, *others: type, recursive: bool = False) -> list[Any]:
+    kinds = (*others, *(flavour.layers.Layer for flavour in flavours.known))
+    return private_tf.held_by(module, kinds, recursive)

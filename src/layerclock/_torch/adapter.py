@@ -1,0 +1,102 @@
+"""`instrument`, `report`, `reset` and `remove` for PyTorch."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+from layerclock import _core
+from layerclock._errors import LayerclockError, unsupported_versions
+from layerclock._results.profile import Profile
+from layerclock._results.recording import not_instrumented
+from layerclock._results.selection import Selection
+from layerclock._results.sites import Mode
+from layerclock._results.snapshot import take_snapshot
+from layerclock._torch import anatomy, backward, gpus, hooks, private_torch
+from layerclock._torch.walker import Session, sessions
+
+_REMEDIES = {
+    "torch.compile": hooks.COMPILED,
+    "TorchScript": "Time the module as it was before torch.jit.",
+    "DataParallel": "Time its .module on one GPU, or use DistributedDataParallel.",
+}
+_NO_STEPS = f"Call the model first, as model(x) and not model.forward(x). {hooks.COMPILED}"
+
+_lock = threading.RLock()
+_hooks = ExitStack()  # they are in place only while some model is instrumented
+_finalizers: dict[int, Any] = {}
+
+
+def instrument(model: Any, selection: Selection) -> None:
+    if cause := anatomy.whole_because(model):
+        raise LayerclockError(f"This model runs under {cause}. {_REMEDIES[cause]}")
+    gpus.home_of(model)
+    session = Session(model, selection)
+    session.check_patterns()
+    with _lock:
+        if previous := sessions.get(id(model)):
+            previous.stopped = True
+        else:
+            _finalizers[id(model)] = weakref.finalize(model, _forget, id(model))
+            _finalizers[id(model)].atexit = False
+        is_first, sessions[id(model)] = not sessions, session
+        try:
+            if is_first:
+                _hooks.callback(_core.release_events)
+                hooks.install(_hooks)
+                backward.install(_hooks)
+        except (AttributeError, KeyError) as error:
+            _forget(id(model))
+            raise unsupported_versions("PyTorch", error) from error
+
+
+def report(model: Any, mode: Mode | None) -> Profile:
+    session = session_of(model)
+    session.tree.grow(session.tree.root)
+    return take_snapshot(
+        [session.journal],
+        ["CPU"],
+        mode,
+        model=type(_unwrapped(model)).__name__,
+        layers=session.tree.facts(),
+        notes=session.notices,
+        every=session.selection.every,
+        gpus=gpus.stream_names,
+        advice=_NO_STEPS,
+    )
+
+
+def reset(model: Any) -> None:
+    session_of(model).clear()
+
+
+def remove(model: Any) -> None:
+    _forget(id(_unwrapped(model)))
+
+
+def open_scope(region: str | None) -> AbstractContextManager[object]:
+    if not sessions or private_torch.compiler_is_watching():
+        return nullcontext()
+    return hooks.step() if region is None else hooks.region(region)
+
+
+def session_of(model: Any) -> Session:
+    if (session := sessions.get(id(_unwrapped(model)))) is None:
+        raise not_instrumented(type(model).__name__)
+    return session
+
+
+def _unwrapped(model: Any) -> Any:
+    inner = private_torch.wrapped_by_compile(model)
+    return model if inner is None else inner
+
+
+def _forget(model_id: int) -> None:
+    with _lock:
+        if session := sessions.pop(model_id, None):
+            session.stopped = True
+            _finalizers.pop(model_id).detach()
+            if not sessions:
+                _hooks.close()

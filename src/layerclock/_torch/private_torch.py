@@ -1,0 +1,62 @@
+"""Every private PyTorch name that layerclock uses."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.nn.modules.loss import _Loss as Loss
+
+from layerclock._patching import Function, patch
+
+__all__ = ["Loss"]
+
+# Each thread numbers the autograd nodes that it makes.
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+_eval_frame = torch._C._dynamo.eval_frame
+compiler_is_watching: Callable[[], Any] = _eval_frame.get_eval_frame_callback
+is_tracing: Callable[[], Any] = torch._C._get_tracing_state
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def hook_backward_passes(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, roots, gradients, keep_graph, create_graph, ...)` runs the engine."""
+    patch(undo, torch.autograd, "_engine_run_backward", hook)
+
+
+def after_last_node(callback: Callable[[], None]) -> None:
+    """Call it when the pass under way has run all its nodes, before any wait for other ranks."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hide_from_compiler(function: Function) -> None:
+    """Else all compiled models would start in this one function, and share its compile limit."""
+    actions = _eval_frame._FrameAction
+    strategy = _eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def wrapped_by_compile(module: Any) -> Any:
+    """The module that `torch.compile` was given, if `module` is what it returned."""
+    return vars(module).get("_modules", {}).get("_orig_mod")
+
+
+def is_compiled(module: Any) -> bool:
+    in_place = getattr(module, "_compiled_call_impl", None) is not None
+    return in_place or wrapped_by_compile(module) is not None
+
+
+def anything_was_compiled() -> bool:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return bool(utils and utils.counters.get("stats", {}).get("unique_graphs"))
+
+
+def raw_stream(device: int) -> int:
+    """The handle of this thread's current stream on a GPU."""
+    return int(torch._C._cuda_getCurrentRawStream(device))

@@ -1,0 +1,88 @@
+"""The places that a step visits. Each is worked out once, as steps repeat themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from layerclock._results.layer_tree import Branch
+from layerclock._results.recording import Recording
+from layerclock._results.sites import Phase, Shape, Site
+
+
+class Spot:
+    """A site, with the way on from it."""
+
+    __slots__ = ("_next", "_recording", "branch", "caller", "entering", "site", "staying")
+
+    def __init__(
+        self,
+        recording: Recording,
+        site: Site,
+        caller: Branch | None = None,
+        branch: Branch | None = None,
+    ) -> None:
+        self._recording, self.site = recording, site
+        self.caller = caller  # the innermost module under way, timed or not
+        self.branch = branch or caller  # the same, or a region within it
+        self._next: dict[Hashable, Spot] = {}
+        is_row = bool(site.layers and self.branch and self.branch.timed and not site.backward)
+        self.staying = self._stamp(site)
+        self.entering = self._stamp(site._replace(starts_call=is_row))
+
+    def in_module(self, module: Any) -> Spot | None:
+        """None for a module that the model does not hold."""
+        spot = self._next.get(id(module))
+        if spot is None or spot.caller.layer() is not module:  # type: ignore[union-attr]
+            spot = self._work_out(module)
+            if spot is not None:
+                self._next[id(module)] = spot
+        return spot
+
+    def in_region(self, name: str) -> Spot:
+        def make() -> Spot:
+            tree = self._recording.tree
+            region = tree.region(name, self.branch or tree.root)
+            site = self.site._replace(layers=(*self.site.layers, region.number))
+            return Spot(self._recording, site, self.caller, region)
+
+        return self._remembered(("region", name), make)
+
+    def in_phase(self, phase: Phase) -> Spot:
+        """What a module does itself, such as calling a loss, stays its own."""
+        if self.caller is not None:
+            return self
+        site = self.site._replace(phase=phase, backward=phase == "backward")
+        return self._remembered(phase, lambda: Spot(self._recording, site, None, self.branch))
+
+    def mirrored(self) -> Spot:
+        """Where the gradients of this spot's work go. Those of the loss are the loss's."""
+        phase: Phase = "loss" if self.site.phase == "loss" else "backward"
+        site = self.site._replace(phase=phase, backward=True)
+        return self._remembered(None, lambda: Spot(self._recording, site, self.caller, self.branch))
+
+    def starting_with(self, batch_shape: Shape | None) -> tuple[int, int, int]:
+        return self._stamp(self.site._replace(batch_shape=batch_shape))
+
+    def _stamp(self, site: Site) -> tuple[int, int, int]:
+        journal = self._recording.journal
+        return journal.channel, journal.number(site), 0
+
+    def _remembered(self, key: Hashable, make: Callable[[], Spot]) -> Spot:
+        return self._next.get(key) or self._next.setdefault(key, make())
+
+    def _work_out(self, module: Any) -> Spot | None:
+        tree = self._recording.tree
+        caller = self.caller or tree.root
+        branch = None if caller.is_leaf else tree.find(module, caller)
+        if branch is None:
+            return None
+        backward, layers = self.site.backward, self.site.layers
+        if backward and caller not in branch.ancestors():  # a checkpoint recomputes it from afar
+            caller, layers = tree.root, ()
+        if self.branch is not self.caller and self.branch is not None:
+            self.branch.caveat = "includes the layers that are called in it"
+        reached = (each.number for each in branch.reached_from(caller) if each.timed)
+        layers += tuple(number for number in reached if number not in layers)
+        site = Site("backward" if backward else "forward", layers, backward, in_model=True)
+        return Spot(self._recording, site, branch)
