@@ -19,6 +19,10 @@ pybind11_add_module(_core src/cpp/core_module.cc src/cpp/recorder.cc src/cpp/dev
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _core DESTINATION layerclock)
 
+# What receives the markers of a Concrete circuit. It needs nothing of Concrete to build.
+add_library(fhe_markers MODULE src/cpp/fhe_markers.cc)
+install(TARGETS fhe_markers DESTINATION layerclock)
+
 # The XLA handlers alone, which is how benchmarks/gpu.py checks them where there is no TensorFlow.
 option(LAYERCLOCK_TENSORFLOW "Build the TensorFlow op" ON)
 set(LAYERCLOCK_XLA_HEADERS "" CACHE PATH "Build the handlers alone, against the xla/ffi in here")

@@ -14,7 +14,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 import layerclock
 
 HAS_TENSORFLOW = find_spec("tensorflow") is not None
-_NEEDS = {"pytorch": "fastai", "concrete_ml": "concrete"}
+_NEEDS = {"pytorch": "torch", "concrete_ml": "concrete"}
 collect_ignore = [folder for folder, library in _NEEDS.items() if find_spec(library) is None]
 
 if HAS_TENSORFLOW:

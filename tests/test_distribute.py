@@ -64,8 +64,9 @@ def test_replicas_run_side_by_side_and_meet_only_outside_the_layers(strategy):
     devices = {node.name: node.device for node in context.context().get_function_def(name).node_def}
     products = [node for node in inputs if node.rpartition("/")[2].startswith("MatMul")]
     assert {devices[node][-5:] for node in products} == {"CPU:0", "CPU:1"}
-    for node in products:
-        waits_for = ancestors(inputs, node) & {*markers, *products}
+    fetching = set.intersection(*(ancestors(inputs, node) for node in products)) & {*markers}
+    for node in products:  # older Keras fetches the batch in this graph, between markers
+        waits_for = ancestors(inputs, node) & {*markers, *products} - fetching
         assert {devices[each] for each in waits_for} == {devices[node]}
 
 

@@ -182,7 +182,8 @@ def test_a_fault_in_weaving_costs_only_the_layers_times(monkeypatch, complaints)
         layerclock.report(model)
 
 
-def test_a_twin_that_does_not_compile_gives_way_to_the_original(monkeypatch, complaints):
+@pytest.fixture
+def twins_do_not_compile(monkeypatch):
     open_segment = edges.Edges.open
 
     def open_with_an_op_that_xla_lacks(self, segment, token):
@@ -191,8 +192,24 @@ def test_a_twin_that_does_not_compile_gives_way_to_the_original(monkeypatch, com
         return open_segment(self, segment, token)
 
     monkeypatch.setattr(edges.Edges, "open", open_with_an_op_that_xla_lacks)
-    same_as_twin(train("xla"))
+
+
+def test_a_twin_that_does_not_compile_gives_way_to_the_original(twins_do_not_compile, complaints):
+    def run(prepare):
+        model = prepare(nested_model("xla"))
+        return [[model.train_on_batch(X, Y) for _ in range(3)], model.get_weights()]
+
+    same_as_twin(run)
     assert "runs without markers" in complaints.pop()
+
+
+def test_training_goes_on_if_the_batch_had_been_fetched_by_then(twins_do_not_compile, complaints):
+    model = layerclock.instrument(nested_model("xla", steps_per_execution=2))
+    batches = tf.data.Dataset.from_tensors((X, Y)).repeat()
+    model.fit(batches, steps_per_epoch=4, verbose=0)
+    assert int(model.optimizer.iterations) == 4
+    assert "runs without markers" in complaints.pop()
+    assert "That batch is skipped" in complaints.pop()
 
 
 def test_a_model_that_xla_refuses_gets_its_own_error():

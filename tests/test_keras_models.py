@@ -142,7 +142,8 @@ def test_a_new_shape_is_warm_up_when_xla_compiles_without_a_trace():
 
 def test_a_retrace_is_warm_up():
     model = layerclock.instrument(nested_model())
-    fit(model, batch_size=3, epochs=2)  # the last batch of an epoch is smaller
+    for size in (3, 3, 2) * 2:
+        model.train_on_batch(X[:size], Y[:size])
     profile = layerclock.report(model)
     assert (profile.warmup, profile.step.count, profile.batch_shape) == (2, 4, (3, 4))
     assert profile["first"].output_shape == (None, 4)

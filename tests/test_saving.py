@@ -74,7 +74,16 @@ def test_the_sample_of_each_version_opens(version):
     assert (profile["a"].forward.median, profile["a"].forward_self.median) == (0.005, 0.002)
     assert profile["層"].backward_self.samples == (0.004,) * 2
     assert (profile.step.count, profile.phases.optimizer.total) == (2, 0.01)
-    assert len(profile.events) == 16
+    assert (len(profile.events), profile.bootstraps, profile["a"].bootstraps) == (16, None, None)
+    assert len(profile.lifecycle.get_stats()) == 12
+
+
+def test_the_replicas_of_version_1_open(tmp_path):
+    data = json.loads((SAMPLES / "version_1.json").read_bytes())
+    (tmp_path / "p.json").write_text(json.dumps(data | {"replicas": [data, data]}))
+    assert [
+        each["層"].forward.median for each in layerclock.load(tmp_path / "p.json").replicas
+    ] == [0.003] * 2
 
 
 def test_what_is_saved_today_is_the_latest_version(tmp_path):
@@ -115,8 +124,8 @@ def refusal(path):
         (lambda data: b"\x89PNG\r\n", "not a layerclock profile"),
         (lambda data: b'{"traceEvents": []}', "not a layerclock profile"),
         (lambda data: b'{"layerclock profile":' + b"[" * 10**6, "not a layerclock profile"),
-        (lambda data: data.replace(b'"version":1', b'"version":99'), "version 99.*Upgrade"),
-        (lambda data: data.replace(b'"version":1', b'"version":"1"'), "no valid version"),
+        (lambda data: data.replace(b'"version":2', b'"version":99'), "version 99.*Upgrade"),
+        (lambda data: data.replace(b'"version":2', b'"version":"2"'), "no valid version"),
         (lambda data: data.replace(b'"depth":2', b'"depth":"x"'), r"layers\[1\].depth should be"),
         (lambda data: data.replace(b'"median":0.015', b'"median":NaN'), "step.median should be"),
         (lambda data: data.replace(b'"mode"', b'"mood"'), "lacks 'mode'"),

@@ -109,7 +109,10 @@ def test_a_functional_model_with_an_operation_and_an_rnn(tmp_path):
 
 
 def test_replicas():
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    """Collective ops would meet those of other tests' strategies."""
+    with tf.distribute.MirroredStrategy(
+        ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()
+    ).scope():
         model = layerclock.instrument(nested_model())
     fit(model)
     first, second = layerclock.report(model).replicas

@@ -8,7 +8,7 @@
 namespace layerclock {
 
 // Who wrote a record, and so how the step was really executed.
-enum Source : int32_t { kEager = 0, kGraph = 1, kXla = 2 };
+enum Source : int32_t { kEager = 0, kGraph = 1, kXla = 2, kFhe = 3 };
 
 // A marker holds one or more stamps, each a (channel, site, tag) triple. The recorder does not
 // interpret them; `_results/sites.py` does.

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from typing import Any, TypeAlias
+
+from layerclock._errors import log
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -39,3 +44,34 @@ def replace(undo: ExitStack, owner: Any, name: str, stand_in: Function) -> None:
 
     undo.callback(restore)
     setattr(owner, name, stand_in)
+
+
+class AfterImport:
+    """Waits for the user to import a module, since they may first set the environment for it."""
+
+    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
+        self._name, self._action, self._searching = name, action, False
+
+    def withdraw(self) -> None:
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        try:
+            self._searching = True
+            spec = find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: Any) -> None:
+                execute(module)
+                try:
+                    self._action(module)
+                except Exception as error:
+                    log.warning("layerclock: no %s model will be timed: %s", name, error)
+
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec

@@ -10,7 +10,7 @@ from layerclock._adapters import require_tensorflow_model, tensorflow_adapter
 from layerclock._errors import log
 from layerclock._results.ops import Ops
 from layerclock._results.profile import Row
-from layerclock._results.sites import EXECUTIONS, Execution
+from layerclock._results.sites import TENSORFLOW_EXECUTIONS, Execution
 from layerclock._results.sweep import Sweep
 from layerclock._sweeps import sweeping
 from layerclock._sweeps.grid import Grid
@@ -40,7 +40,7 @@ def ops(
         training: False lists the ops of inference.
         execution: "eager", "graph" or "xla". By default, as the model was compiled.
     """
-    if execution is not None and execution not in EXECUTIONS:
+    if execution is not None and execution not in TENSORFLOW_EXECUTIONS:
         raise ValueError(f"execution must be 'eager', 'graph' or 'xla', not {execution!r}.")
     require_tensorflow_model(model, "ops")
     from layerclock._tensorflow import model_ops

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from importlib import metadata
 from typing import Any
 
 from layerclock._errors import LayerclockError
@@ -11,7 +12,8 @@ from layerclock._errors import LayerclockError
 TENSORFLOW = ((2, 20), (2, 22))
 OLDEST_KERAS = (3, 12)
 NEWEST_KERAS = (3, 16)
-OLDEST_TORCH = (2, 7)
+OLDEST_TORCH = (2, 3)
+CONCRETE = {"concrete-ml": (1, 9), "concrete-python": (2, 10)}
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -51,6 +53,15 @@ def check_torch() -> None:
             f"layerclock supports PyTorch {dotted(OLDEST_TORCH)} and later, and this is "
             f"{torch.__version__}. Run: pip install --upgrade torch"
         )
+
+
+def check_concrete() -> None:
+    for package, supported in CONCRETE.items():
+        if release(found := metadata.version(package)) != supported:
+            raise LayerclockError(
+                f"layerclock supports {package} {dotted(supported)}, and this is {found}. Run: "
+                "pip install 'concrete-ml==1.9.*', or layerclock.remove(model) to go on untimed."
+            )
 
 
 def keras_complaint(library: Any) -> str | None:

@@ -6,6 +6,9 @@ import sys
 
 import pytest
 import torch
+
+pytest.importorskip("fastai")
+
 from fastai.callback.schedule import fine_tune  # noqa: F401
 from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders

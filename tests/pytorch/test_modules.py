@@ -11,7 +11,6 @@ from collections import OrderedDict
 
 import pytest
 import torch
-import torchvision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -79,7 +78,9 @@ class Spy:
         self.seen.setdefault(name, set()).add(payer)
 
     def payers(self):
-        return {name: next(iter(each)) if len(each) == 1 else each for name, each in self.seen.items()}
+        return {
+            name: next(iter(each)) if len(each) == 1 else each for name, each in self.seen.items()
+        }
 
 
 class Spied(nn.Module):
@@ -228,7 +229,7 @@ def test_two_models_in_one_backward_pass():
 
 
 def test_resnet_18_has_every_module_timed_and_the_same_gradients():
-    plain = torchvision.models.resnet18(num_classes=3)
+    plain = pytest.importorskip("torchvision").models.resnet18(num_classes=3)
     model, x = layerclock.instrument(copy.deepcopy(plain)), torch.randn(2, 3, 32, 32)
     for each in (plain, model):
         train(each, 2, x)
@@ -286,13 +287,16 @@ def test_every(grouped):
     assert profile.overhead > 0
 
 
-def test_copies_and_exports_hold_nothing_of_layerclock(tmp_path):
+def test_copies_and_exports_hold_nothing_of_layerclock(tmp_path, complaints):
     model = layerclock.instrument(nested())
     train(model)
     assert b"layerclock" not in pickle.dumps(model)
     for other in (copy.deepcopy(model), torch.jit.trace(model, X), torch.fx.symbolic_trace(model)):
         assert torch.equal(other(X), model(X))
     assert torch.equal(torch.export.export(model, (X,)).module()(X), model(X))
+    complaints[:] = [
+        each for each in complaints if "torch.compile" not in each
+    ]  # older exports use it
     profile = layerclock.report(model)
     for suffix in ("json", "html", "csv", "prof", "trace.json"):
         profile.save(tmp_path / f"p.{suffix}")
@@ -370,6 +374,15 @@ def test_the_wait_for_other_ranks_is_no_layers(tmp_path):
     assert layerclock.report(model).phases.reduce.count == 2
 
 
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc1, self.fc2 = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.fc2(self.fc1(x))
+
+
 class Compiler:
     def __init__(self):
         torch.compiler.reset()
@@ -390,13 +403,15 @@ def test_a_compiled_model_is_refused():
 
 
 def test_compiling_an_instrumented_model_splits_no_graph_and_says_so(complaints):
-    compiler, model = Compiler(), layerclock.instrument(torchvision.ops.SqueezeExcitation(4, 2))
-    compiled, x = torch.compile(model, backend=compiler, fullgraph=True), torch.ones(1, 4, 2, 2)
+    compiler, model = Compiler(), layerclock.instrument(Pair())
+    compiled, x = torch.compile(model, backend=compiler, fullgraph=True), X
     train(compiled, 3, x)
     assert len(compiler.graphs) == 1
     assert "Calls through torch.compile are not timed" in complaints.pop()
     with pytest.raises(LayerclockError, match=r"No step.*torch\.compile"):
         layerclock.report(compiled)
+    if not hasattr(torch.compiler, "set_stance"):  # an older PyTorch
+        return
     with torch.compiler.set_stance("force_eager"):
         train(compiled, 3, x)
     assert layerclock.report(compiled)["fc1"].backward.count == 2
@@ -420,8 +435,7 @@ def test_a_compiled_step_gives_no_empty_table():
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_compiled_part_is_timed_as_a_whole(in_place):
     compiler, model = Compiler(), nested()
-    model.block = torchvision.ops.MLP(4, [4, 4])
-    model.block.forward = lambda x, parts=list(model.block): parts[3](parts[0](x))
+    model.block = Pair()
     if in_place:
         model.block.compile(backend=compiler)
     else:

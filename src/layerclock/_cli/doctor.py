@@ -16,7 +16,16 @@ from layerclock._render.prose import EXECUTION_NAMES
 from layerclock._render.text import printable
 from layerclock._support import check_keras, check_tensorflow, keras_caveats
 
-_PACKAGES = ("numpy", "tensorflow", "tensorflow-cpu", "keras", "tf_keras")
+_PACKAGES = (
+    "numpy",
+    "tensorflow",
+    "tensorflow-cpu",
+    "keras",
+    "tf_keras",
+    "torch",
+    "fastai",
+    "concrete-ml",
+)
 _FAILED = "FAILED: "
 
 

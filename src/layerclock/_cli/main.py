@@ -14,7 +14,7 @@ from layerclock._cli import doctor, script
 from layerclock._files import saving
 from layerclock._render.lines import SORTS
 from layerclock._render.text import printable
-from layerclock._results.sites import EXECUTIONS
+from layerclock._results.sites import TENSORFLOW_EXECUTIONS
 
 _FORMATS = "The suffix picks the format: .json, .html, .png, .svg, .trace.json, .prof or .csv"
 _FAILED_GATE, _ERROR, _INTERRUPTED = 1, 2, 130
@@ -143,7 +143,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch-size", type=_count, default=32, metavar="N", help="Default: 32.")
     add("--steps", type=_count, default=30, metavar="N", help="After warm-up. Default: 30.")
     add("--mode", choices=("train", "predict"), default="train", help="Default: train.")
-    add("--execution", choices=EXECUTIONS, help="Default: as Keras chooses.")
+    add("--execution", choices=TENSORFLOW_EXECUTIONS, help="Default: as Keras chooses.")
     shape_help = "Without the batch size, such as 224,224,3. Once for each input."
     add("--input-shape", type=_shape, action="append", metavar="SIZES", help=shape_help)
 

@@ -10,13 +10,11 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from layerclock._errors import LayerclockError, log
 from layerclock._files import saving
+from layerclock._patching import AfterImport
 from layerclock._results.profile import Profile
 from layerclock._results.selection import Selection
 from layerclock._tensorflow.training_watch import TrainingWatch
@@ -33,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
         saving.check_folder(python_profile := python_profile.absolute())
 
     watch = TrainingWatch(Selection.parse(options.every, options.depth, options.only))
-    sys.meta_path[:0] = [_AfterImport(name, watch.follow) for name in ("keras", "tf_keras")]
+    sys.meta_path[:0] = [AfterImport(name, watch.follow) for name in ("keras", "tf_keras")]
     profiler, process = cProfile.Profile(), os.getpid()
     try:
         if python_profile:
@@ -82,31 +80,3 @@ def _try_to_save(path: Path, save: Callable[[Path], None]) -> None:
         print(f"layerclock: saved {str(path)!r}", file=sys.stderr)
     except LayerclockError as error:
         log.warning("layerclock: %s", error)
-
-
-class _AfterImport:
-    """Waits for the script to import a module, since it may first set the environment for it."""
-
-    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
-        self._name, self._action, self._searching = name, action, False
-
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name != self._name or self._searching:
-            return None
-        try:
-            self._searching = True
-            spec = find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_act(module: Any) -> None:
-                execute(module)
-                try:
-                    self._action(module)
-                except Exception as error:
-                    log.warning("layerclock: no %s model will be timed: %s", name, error)
-
-            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
-        return spec

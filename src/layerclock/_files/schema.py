@@ -137,7 +137,7 @@ _WHOLE_ROW = _record(
     Row,
     dict.fromkeys(("name", "path", "type"), _TEXT)
     | {"depth": _whole(1), "params": _COUNT, "output_shape": _OUTPUT_SHAPE, "calls": _NUMBER}
-    | {"clock": _CLOCK, "note": _optional(_TEXT)}
+    | {"clock": _CLOCK, "note": _optional(_TEXT), "bootstraps": _SIZE}
     | dict.fromkeys((*_ROW_TIMINGS, *_OWN_TIMINGS), _MAYBE_TIMING),
 )
 _OWN_KEYS = {own.lstrip("_"): whole.lstrip("_") for own, whole in _OWN_TIMINGS.items()}
@@ -200,6 +200,7 @@ _REPLICA_FIELDS = {
     "_only_warmup": _FLAG,
     "_steps_are_calls": _FLAG,
     "dropped": _COUNT,
+    "bootstraps": _SIZE,
     "overhead": _optional(_NUMBER),
     "_overhead_laps": _COUNT,
     "notes": _list(_TEXT),
@@ -225,5 +226,15 @@ def to_data(profile: Profile) -> dict[str, Any]:
 
 
 def from_data(data: dict[str, Any]) -> Profile:
-    profile: Profile = _PROFILE.read(data)
+    profile: Profile = _PROFILE.read(_from_version_1(data) if data["version"] < 2 else data)
     return profile
+
+
+def _from_version_1(data: Any) -> Any:
+    """Version 2 gave a profile, each replica and each row a count of bootstraps."""
+    if not isinstance(data, dict):
+        return data
+    lists = {key: data[key] for key in ("layers", "replicas") if isinstance(data.get(key), list)}
+    return (
+        data | {"bootstraps": None} | {k: list(map(_from_version_1, v)) for k, v in lists.items()}
+    )

@@ -77,6 +77,10 @@ def _figures(
         }
     else:
         columns = {"Time": totals}
+    if profile.bootstraps is not None:
+        columns["Bootstraps"] = [
+            "-" if x.bootstraps is None else f"{x.bootstraps:,}" for x in lines
+        ]
     if profile.step_host:
         columns["Host"] = [time(line.host, "-") for line in lines]
     if any(line.spread is not None for line in lines):

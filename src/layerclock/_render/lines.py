@@ -61,6 +61,7 @@ class Line:
     branches: str = ""  # the lines of the tree to its left
     note: str | None = None
     is_remainder: bool = False
+    bootstraps: int | None = None
 
     def weight(self, part: str | None = None) -> float:
         """That of one pass, or of everything."""
@@ -101,14 +102,28 @@ def line_of(row: Row, label: str, own: bool) -> Line:
     calls = f" ×{row.calls:.3g}" if row.calls not in (0, 1) else ""
     costs = Cost.of(forward), Cost.of(backward)
     return Line(
-        label + calls, row.type, *costs, host=Cost.of(host), spread=spread(both), note=row.note
+        label + calls,
+        row.type,
+        *costs,
+        host=Cost.of(host),
+        spread=spread(both),
+        note=row.note,
+        bootstraps=row.bootstraps,
     )
 
 
 def _merged(label: str, type: str, lines: Sequence[Line]) -> Line:
     forward = Cost.sum(line.forward for line in lines)
     backward = Cost.sum(line.backward for line in lines)
-    return Line(label, type, forward, backward, host=Cost.sum(line.host for line in lines))
+    host = Cost.sum(line.host for line in lines)
+    counts = [line.bootstraps for line in lines if line.bootstraps is not None]
+    return Line(
+        label, type, forward, backward, host=host, bootstraps=sum(counts) if counts else None
+    )
+
+
+def _bootstraps_besides(whole: int | None, parts: Sequence[Row]) -> int | None:
+    return whole and whole - sum(part.bootstraps or 0 for part in parts)
 
 
 def _shown_rows(profile: Profile, depth: int | None) -> list[Row]:
@@ -134,11 +149,13 @@ def own_lines(profile: Profile, depth: int | None = None) -> list[tuple[Row, Lin
     """Lines that do not overlap: a parent's line holds only what its children's lines do not."""
     rows = _shown_rows(profile, depth)
     children = families(rows)
-    return [
-        (row, line_of(row, f"{row.path} (own)" if children[row.path] else row.path, own))
-        for row in rows
-        for own in [depth is None or row.depth < depth]
-    ]
+
+    def own_line(row: Row) -> Line:
+        label = f"{row.path} (own)" if children[row.path] else row.path
+        line = line_of(row, label, own=depth is None or row.depth < depth)
+        return replace(line, bootstraps=_bootstraps_besides(row.bootstraps, children[row.path]))
+
+    return [(row, own_line(row)) for row in rows]
 
 
 def layer_lines(profile: Profile, view: View) -> list[Line]:
@@ -171,7 +188,9 @@ def rest_lines(profile: Profile, view: View) -> list[Line]:
     if any(outside):
         forward, backward = outside
         width = spread(profile._outside.get(None))
-        lines.append(Line("outside layers", "", forward, backward, host=host(None), spread=width))
+        line = Line("outside layers", "", forward, backward, host=host(None), spread=width)
+        bootstraps = _bootstraps_besides(profile.bootstraps, families(profile.layers)[""])
+        lines.append(replace(line, bootstraps=bootstraps))
     lines += [
         Line(phase, undivided=Cost.of(timing), host=host(phase), spread=spread(timing))
         for phase in PHASES

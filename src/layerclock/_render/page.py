@@ -132,7 +132,10 @@ def _layers(profile: Profile) -> Iterator[str]:
             yield from below(row.path, level + 1)
 
     columns = ["Type", "Output", "Params", "Forward", "Backward", "Total"]
-    columns += ["Host"] * bool(profile.step_host) + ["Spread", "Share"]
+    columns += ["Host"] * bool(profile.step_host) + ["Bootstraps"] * (
+        profile.bootstraps is not None
+    )
+    columns += ["Spread", "Share"]
     yield (
         f"<section><h2>Layers <small>{len(profile.layers):,}</small>"
         '<label><input id="filter" type="search" placeholder="Filter" aria-label="Filter"></label>'
@@ -164,6 +167,8 @@ def _cells(row: Row, line: Line, profile: Profile, unit: float) -> Iterator[str]
     costs = [line.forward, line.backward, Cost.sum([line.forward, line.backward])]
     for cost in costs + [line.host] * bool(profile.step_host):
         yield number(cost.median, in_unit(cost.median, unit)) if cost else number(None, "-")
+    if profile.bootstraps is not None:
+        yield number(row.bootstraps, "-" if row.bootstraps is None else f"{row.bootstraps:,}")
     yield number(line.spread, "" if line.spread is None else f"±{line.spread:.0%}")
     yield number(line.weight(), percent(share(line.weight(), profile)) if line.weight() else "")
 

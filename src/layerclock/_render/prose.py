@@ -9,7 +9,7 @@ from layerclock._render.text import counted, dimensions, duration, percent, prin
 from layerclock._results.profile import Profile, Row
 from layerclock._results.sites import PASSES
 
-EXECUTION_NAMES = {"eager": "eager", "graph": "graph mode", "xla": "XLA"}
+EXECUTION_NAMES = {"eager": "eager", "graph": "graph mode", "xla": "XLA", "fhe": "encrypted (FHE)"}
 _PARTS = {
     "data": "the wait for data",
     "forward": "the forward pass outside layers",
@@ -81,6 +81,12 @@ def _delay_by_callbacks(profile: Profile) -> float:
 
 
 def overhead(profile: Profile) -> str:
+    if profile.execution == "fhe":
+        bootstraps = counted(profile.bootstraps or 0, "bootstrap")
+        return (
+            f"A step is one run of the circuit, with {bootstraps}. "
+            "Outside layers is the time to load it with its keys, and any code between modules."
+        )
     if profile.overhead is not None:
         return f"A timed step takes {profile.overhead:.2f}× as long as an untimed one."
     if profile._every == 1:

@@ -34,12 +34,18 @@ def _cells(row: Row) -> list[Any]:
     return [*(getattr(row, fact) for fact in _FACTS), steps, *seconds, row.note]
 
 
+def _sheet(profile: Profile) -> tuple[list[str], list[list[Any]]]:
+    if profile.bootstraps is None:
+        return _COLUMNS, list(map(_cells, profile.layers))
+    return [*_COLUMNS, "bootstraps"], [[*_cells(row), row.bootstraps] for row in profile.layers]
+
+
 def to_dataframe(profile: Profile) -> Any:
-    return dataframe_of(_COLUMNS, list(map(_cells, profile.layers)))
+    return dataframe_of(*_sheet(profile))
 
 
 def to_csv(profile: Profile) -> str:
-    return csv_of(_COLUMNS, list(map(_cells, profile.layers)))
+    return csv_of(*_sheet(profile))
 
 
 def dataframe_of(columns: list[str], rows: list[list[Any]]) -> Any:

@@ -85,6 +85,7 @@ class Row:
     _both_self: Timing | None = field(repr=False)
     _both_host: Timing | None = field(repr=False)
     _both_self_host: Timing | None = field(repr=False)
+    bootstraps: int | None = None  # in an encrypted run, children included
 
     def __str__(self) -> str:
         from layerclock._render.prose import row_sentence
@@ -140,6 +141,7 @@ class Profile:
     _steps_are_calls: bool
     _worker: int | None = None
     _replicas: tuple[Profile, ...] = ()
+    bootstraps: int | None = None  # in an encrypted run
 
     @property
     def replicas(self) -> tuple[Profile, ...]:

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 from layerclock import _core
 
 Mode: TypeAlias = Literal["train", "test", "predict"]
-Execution: TypeAlias = Literal["eager", "graph", "xla"]
+Execution: TypeAlias = Literal["eager", "graph", "xla", "fhe"]
 Phase: TypeAlias = Literal[
     "data", "forward", "loss", "backward", "reduce", "optimizer", "metrics", "other"
 ]
@@ -22,6 +22,7 @@ Shape: TypeAlias = tuple[int | None, ...]
 
 MODES: tuple[Mode, ...] = get_args(Mode)
 EXECUTIONS: tuple[Execution, ...] = get_args(Execution)  # in the order of the recorder's `Source`
+TENSORFLOW_EXECUTIONS = EXECUTIONS[:3]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 REGION = "region"  # the type of a region's row
 PASSES: tuple[Phase, Phase] = ("forward", "backward")

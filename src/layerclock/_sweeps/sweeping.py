@@ -7,9 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
-from rich.console import Console
-from rich.progress import Progress
-
 from layerclock._errors import gist, log
 from layerclock._results.sweep import Point, Sweep
 from layerclock._sweeps.grid import Grid
@@ -82,6 +79,9 @@ def _failed(values: Mapping[str, Any], error: Exception) -> Point:
 @contextmanager
 def _progress(name: str, total: int, shown: bool) -> Iterator[Callable[[float], None]]:
     """A bar that is drawn between turns, as a thread that redraws it would disturb the timing."""
+    from rich.console import Console
+    from rich.progress import Progress
+
     console = Console(stderr=True)
     live = shown and (console.is_terminal or console.is_jupyter)
     bar = Progress(console=console, auto_refresh=False, transient=True, disable=not live)

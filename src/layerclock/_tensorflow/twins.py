@@ -17,7 +17,7 @@ import tensorflow as tf
 from layerclock import _core
 from layerclock._errors import gist, log
 from layerclock._patching import Function
-from layerclock._results.sites import EXECUTIONS, Signal
+from layerclock._results.sites import EXECUTIONS, Execution, Signal
 from layerclock._tensorflow import families, gpus, op_library, private_tf, turns
 from layerclock._tensorflow.cursor import EagerCursor, eager_cursor, lend_lane_to_twin
 from layerclock._tensorflow.families import Family, Twin
@@ -31,6 +31,10 @@ SEEDED_OPS_RESTART = (
     "The step holds seeded tf.random ops, which TensorFlow restarts from their seed when the step "
     "is compiled anew. To keep one stream, instrument before the first step and remove after the "
     "last, or use keras.random."
+)
+
+_BATCH_LOST = (
+    "XLA refused the markers of a step whose batch had been fetched. That batch is skipped."
 )
 
 _weaving = threading.RLock()
@@ -101,7 +105,11 @@ def _call(
             outputs = lend_lane_to_twin(private_tf.execute_instead, *arguments)
     except BaseException as error:
         refused = isinstance(error, tf.errors.OpError) and not (twin.has_run or off)
-        if not refused or _markers_fired(position, cursor.lane):
+        fired = _markers_fired(position, cursor.lane) if refused else set()
+        if refused and fired == {"graph"} and _only_fetched_a_batch(error, place):
+            for session in twin.sessions:
+                session.complain(_BATCH_LOST)
+        elif not refused or fired:
             _abort_steps_begun_in(twin, cursor)
             raise
         refusal = error
@@ -168,11 +176,19 @@ def _weave(twin: Twin, function: Any, family: Family, place: Place) -> Twin:
     return twin
 
 
-def _markers_fired(since: int, lane: int) -> bool:
-    """Every op of a twin that has an effect comes after its first marker."""
+def _markers_fired(since: int, lane: int) -> set[Execution]:
+    """Where some did. Every op of a twin that has an effect comes after its first marker."""
     records, _, lost = _core.read(since)
-    from_markers = records["source"] != EXECUTIONS.index("eager")
-    return bool(lost or (from_markers & (records["lane"] == lane)).any())
+    sources = records["source"][records["lane"] == lane].tolist()
+    return set(EXECUTIONS if lost else map(EXECUTIONS.__getitem__, sources)) - {"eager"}
+
+
+def _only_fetched_a_batch(error: BaseException, place: Place) -> bool:
+    """Keras may fetch a batch in a graph, and only then have XLA compile the step for it."""
+    in_keras_loop = bool(place) and place[-1].kind is Kind.RUN
+    return (
+        in_keras_loop and "tf2xla conversion failed" in str(error) and "layerclock/" in str(error)
+    )
 
 
 def _abort_steps_begun_in(twin: Twin, cursor: EagerCursor) -> None:

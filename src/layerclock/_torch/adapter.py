@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from layerclock import _core
+from layerclock._concrete import adapter as concrete
 from layerclock._errors import LayerclockError, unsupported_versions
 from layerclock._results.profile import Profile
 from layerclock._results.recording import not_instrumented
@@ -23,6 +25,7 @@ _REMEDIES = {
     "DataParallel": "Time its .module on one GPU, or use DistributedDataParallel.",
 }
 _NO_STEPS = f"Call the model first, as model(x) and not model.forward(x). {hooks.COMPILED}"
+_NO_CIRCUIT = "For FHE, call compile_torch_model after instrument() and run that."
 
 _lock = threading.RLock()
 _hooks = ExitStack()  # they are in place only while some model is instrumented
@@ -38,6 +41,8 @@ def instrument(model: Any, selection: Selection) -> None:
     with _lock:
         if previous := sessions.get(id(model)):
             previous.stopped = True
+            if runs := previous.encrypted:
+                session.encrypted = type(runs)(model, selection, runs.plan)
         else:
             _finalizers[id(model)] = weakref.finalize(model, _forget, id(model))
             _finalizers[id(model)].atexit = False
@@ -47,29 +52,38 @@ def instrument(model: Any, selection: Selection) -> None:
                 _hooks.callback(_core.release_events)
                 hooks.install(_hooks)
                 backward.install(_hooks)
-        except (AttributeError, KeyError) as error:
+                concrete.install(_hooks)
+        except BaseException as error:
             _forget(id(model))
-            raise unsupported_versions("PyTorch", error) from error
+            if isinstance(error, AttributeError | KeyError):
+                raise unsupported_versions("PyTorch", error) from error
+            raise
 
 
 def report(model: Any, mode: Mode | None) -> Profile:
     session = session_of(model)
+    name = type(_unwrapped(model)).__name__
+    if session.encrypted and mode in (None, "predict"):
+        return session.encrypted.report(name)
     session.tree.grow(session.tree.root)
+    uses_concrete = "concrete.ml" in sys.modules
     return take_snapshot(
         [session.journal],
         ["CPU"],
         mode,
-        model=type(_unwrapped(model)).__name__,
+        model=name,
         layers=session.tree.facts(),
         notes=session.notices,
         every=session.selection.every,
         gpus=gpus.stream_names,
-        advice=_NO_STEPS,
+        advice=f"{_NO_CIRCUIT} Otherwise: {_NO_STEPS}" if uses_concrete else _NO_STEPS,
     )
 
 
 def reset(model: Any) -> None:
-    session_of(model).clear()
+    session = session_of(model)
+    for recording in filter(None, (session, session.encrypted)):
+        recording.clear()
 
 
 def remove(model: Any) -> None:

@@ -17,7 +17,6 @@ __all__ = ["Loss"]
 # Each thread numbers the autograd nodes that it makes.
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 _eval_frame = torch._C._dynamo.eval_frame
-compiler_is_watching: Callable[[], Any] = _eval_frame.get_eval_frame_callback
 is_tracing: Callable[[], Any] = torch._C._get_tracing_state
 
 
@@ -37,9 +36,23 @@ def after_last_node(callback: Callable[[], None]) -> None:
 
 def hide_from_compiler(function: Function) -> None:
     """Else all compiled models would start in this one function, and share its compile limit."""
+    if hasattr(_eval_frame, "skip_code"):  # the older way
+        _eval_frame.skip_code(function.__code__)
+        return
     actions = _eval_frame._FrameAction
     strategy = _eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
     _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def _swap_out_callback() -> Any:
+    """How to ask an older PyTorch whether `torch.compile` would take the next Python call."""
+    callback = _eval_frame.set_eval_frame(None)
+    _eval_frame.set_eval_frame(callback)
+    return callback
+
+
+hide_from_compiler(_swap_out_callback)
+compiler_is_watching = getattr(_eval_frame, "get_eval_frame_callback", _swap_out_callback)
 
 
 def wrapped_by_compile(module: Any) -> Any:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
@@ -21,6 +21,9 @@ from layerclock._results.streams import SharedStream
 from layerclock._torch import anatomy, gpus
 from layerclock._torch.spots import Spot
 from layerclock._torch.trail import Mark, Trail
+
+if TYPE_CHECKING:
+    from layerclock._concrete.runs import Runs
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -44,6 +47,7 @@ class Session(Recording):
         self.top = Spot(self, Site("other"))
         self.own = _Own()
         self.calls = 0
+        self.encrypted: Runs | None = None  # once Concrete ML has compiled the model
         self.waits_for_ranks = isinstance(model, torch.nn.parallel.DistributedDataParallel)
 
     def walker(self) -> Walker:
@@ -161,7 +165,7 @@ class Walker:
         if self.spot is None:
             return
         if output is not None and (branch := self.spot.caller) and not self.spot.site.backward:
-            branch.saw_output(_output_shape(output))
+            branch.saw_output(output_shape_of(output))
         if (gpu := gpus.gpu_of(output)) is not None:  # the marker closes the work that made it
             self.device = gpu
         self._go(outer, outer.staying)
@@ -278,7 +282,7 @@ def shape_of(value: Any) -> Shape | None:
     return tuple(map(int, value.shape)) if is_plain else None
 
 
-def _output_shape(output: Any) -> Any:
+def output_shape_of(output: Any) -> Any:
     if isinstance(output, torch.Tensor):
         return shape_of(output)
     shapes = tuple(map(shape_of, tensors_in(output)))
