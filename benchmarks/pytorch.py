@@ -61,17 +61,14 @@ class Trainer:
 
 
 def overhead(trainer):
-    contenders, shuffler = (
-        ["untouched", "control", "layerclock", "torch.profiler"],
-        random.Random(0),
-    )
+    contenders = ["untouched", "control", "layerclock", "torch.profiler"]
+    shuffler = random.Random(0)
     rounds = [
         {each: trainer.seconds(each) for each in shuffler.sample(contenders, len(contenders))}
         for _ in range(ROUNDS)
     ]
-    print(
-        f"An untouched step takes {statistics.median(r['untouched'] for r in rounds) * 1e3:.0f} ms"
-    )
+    untouched = statistics.median(r["untouched"] for r in rounds)
+    print(f"An untouched step takes {untouched * 1e3:.0f} ms")
     ratios = {
         each: statistics.median(r[each] / r["untouched"] for r in rounds) for each in contenders[1:]
     }

@@ -62,10 +62,8 @@ class Spy:
         return Noting.apply(x)
 
     def watch(self, model, **settings):
-        self.session, self.start = (
-            sessions[id(layerclock.instrument(model, **settings))],
-            _core.position(),
-        )
+        self.session = sessions[id(layerclock.instrument(model, **settings))]
+        self.start = _core.position()
         return model
 
     def note(self, name):
@@ -130,6 +128,16 @@ def test_each_op_and_its_gradient_are_charged_to_the_module_that_made_it():
         (8, 4),
         1,
     )
+
+
+def test_the_batch_shape_is_that_of_the_first_input_that_is_not_empty():
+    class Tabular(nn.Linear):
+        def forward(self, categories, numbers):
+            return super().forward(numbers)
+
+    model = layerclock.instrument(Tabular(4, 1))
+    model(torch.empty(8, 0), X)
+    assert layerclock.report(model).batch_shape == (8, 4)
 
 
 def test_a_step_has_phases_and_regions():

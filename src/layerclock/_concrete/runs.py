@@ -71,10 +71,8 @@ class Runs(Recording):
                 self.journal.signal(Signal.WARM_UP)
             library().layerclock_route(self._stamps, len(self._layers), lane)
             result = original(*args, **kwargs)
-            self._has_run, ending = (
-                True,
-                [channel, Signal.STEP_END, tag, channel, Signal.RUN_END, 0],
-            )
+            self._has_run = True
+            ending = [channel, Signal.STEP_END, tag, channel, Signal.RUN_END, 0]
         finally:
             _core.write(ending, lane)
             library().layerclock_route(None, 0, lane)

@@ -77,7 +77,7 @@ def _call_model(session: Session, original: Function, model: Any, args: Any, kwa
         return original(model, *args, **kwargs)
     session.calls += 1
     thread.last_session = id(model)
-    batch = next(iter(tensors_in((args, kwargs))), None)
+    batch = _first_input(tensors_in((args, kwargs)))
     walker = next((each for each in thread.walkers if each.session is session), None)
     region = walker.spot if walker and walker.call == REGION_CALL else None
     if walker is not None and (region is None or region.site.backward):
@@ -92,6 +92,11 @@ def _call_model(session: Session, original: Function, model: Any, args: Any, kwa
         if region is not None:
             walker.begin_region(region)
     return output
+
+
+def _first_input(tensors: list[Any]) -> Any:
+    """A tabular model's categorical columns may be an empty tensor, which says nothing."""
+    return next((each for each in tensors if each.numel()), tensors[0] if tensors else None)
 
 
 def _call_inside(original: Function, module: Any, args: Any, kwargs: Any, batch: Any) -> Any:
