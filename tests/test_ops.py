@@ -33,7 +33,8 @@ class Signed(keras.Layer):
 
 
 def kinds(found):
-    return {kind for op in found.ops for kind in (op.type, *op.holds)}
+    """On some CPUs, oneDNN's ops take the place of TensorFlow's own."""
+    return {kind.removeprefix("_Mkl") for op in found.ops for kind in (op.type, *op.holds)}
 
 
 def test_each_op_is_listed_under_its_own_layer_and_pass(execution):
