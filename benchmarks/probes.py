@@ -22,7 +22,7 @@ SlowPooling = runpy.run_path(Path(__file__).parent.parent / "examples/slow_pooli
     "SlowPooling"
 ]
 LEAST_COVERAGE, MOST_ERROR, LEAST_SECONDS = 0.85, 0.15, 1e-3
-ROUNDS = 5
+ROUNDS = 11
 PARTS, EXECUTIONS = ("ops", "alone"), ("graph", "xla")
 X = np.random.default_rng(0).normal(size=(64, 32, 32, 3)).astype("float32")
 Y = np.arange(64) % 10
@@ -81,12 +81,12 @@ def total(row):
 
 
 def alone(build, execution):
-    """The model and each layer take turns, and a figure is the median of the rounds' ratios."""
+    """The model runs before and after each turn of a layer. A figure is the median ratio."""
     model = layerclock.instrument(build(execution))
 
     def in_model():
         layerclock.reset(model)
-        for _ in range(8):
+        for _ in range(5):
             model.train_on_batch(X, Y)
         return layerclock.report(model)
 
@@ -96,8 +96,9 @@ def alone(build, execution):
         layer, pairs = model.get_layer(row.name), []
         options = {"execution": execution, "input_gradient": layer is not model.layers[0]}
         for _ in range(ROUNDS):
-            own = layerclock.time_layer(layer, (64, *layer.input.shape[1:]), budget=0.7, **options)
-            pairs.append((total(own), total(in_model()[row.name])))
+            before = total(in_model()[row.name])
+            own = layerclock.time_layer(layer, (64, *layer.input.shape[1:]), budget=0.3, **options)
+            pairs.append((total(own), (before + total(in_model()[row.name])) / 2))
         errors.append(statistics.median(own / inside for own, inside in pairs) - 1)
         own, inside = (statistics.median(each) * 1e3 for each in zip(*pairs, strict=True))
         print(f"  {row.name:12}{inside:7.2f} ms in the model {own:7.2f} alone {errors[-1]:+6.1%}")

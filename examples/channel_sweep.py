@@ -41,6 +41,7 @@ def main(path="channel_sweep.png", budget=1.0):
             layer,
             filters=pruned(layer.filters),
             input_channels=pruned(layer.input.shape[-1]),
+            batch_size=256,
             training=False,
             budget=budget,
         )

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from ordering import Working, charges, work, working
 from support import X, fit, nested_model, steps
 
 import layerclock
@@ -103,6 +104,20 @@ def test_xla_cannot_fold_either_pass_away():
         )
         time_layer(layer, (64, 64), execution="xla")
     assert programs[0].count(" dot(") == 3
+
+
+def test_the_ballast_is_read_outside_the_layer(compiled, monkeypatch):
+    found = {}
+
+    def look(runners, _):
+        trial = runners[0].bench._trial
+        found.update(charges(trial._model, trial.step, compiled))
+
+    monkeypatch.setattr("layerclock._probes.take_rounds", look)
+    for name in ("reduce_min", "reduce_max"):
+        monkeypatch.setattr(tf, name, lambda x, name=name: tf.reduce_sum(work(x, name)))
+    time_layer(Working(name="a"), (8, 4), execution=compiled)
+    assert found == working("a") | {"reduce_min": {"nobody"}, "reduce_max": {"other"}}
 
 
 def test_a_layer_of_a_model_and_its_recording_are_left_as_they_were():

@@ -16,6 +16,11 @@ from layerclock._tensorflow import adapter, layer_copy, layer_inputs
 from layerclock._tensorflow.keeping import keeping_random_streams
 from layerclock._tensorflow.trial import Trial, require_eager, stand_in_loss, trainable_variables
 
+# In a model, other layers push a layer's weights and saved tensors out of the caches. Reading some
+# ballast before each pass does the same. Larger tensors have larger neighbours.
+_BALLAST_PER_INPUT = 64
+_MOST_BALLAST_BYTES = 2**25
+
 
 class _Holder(tf.Module):  # type: ignore[misc]
     """Stands for the model, which has no row of its own."""
@@ -77,14 +82,16 @@ class LayerBench:
         dtype = self._input_dtype or layer_inputs.usual_dtype(layer)
         inputs = layer_inputs.generated(settings.input_shape, layer, dtype)
         self.bytes = sum(_bytes_of(each) for each in tf.nest.flatten(inputs, True))
+        ballast_bytes = min(_BALLAST_PER_INPUT * self.bytes, _MOST_BALLAST_BYTES)
+        arguments = inputs, tf.zeros(ballast_bytes // tf.float32.size + 1)
         mode = "train" if settings.training else "predict"
         step = _step_of(layer, settings)
         with ExitStack() as own:
             holder = _Holder(layer)
-            self._trial = Trial(own, holder, step, (inputs, tf.zeros(())), mode, settings.execution)  # type: ignore[arg-type]
+            self._trial = Trial(own, holder, step, arguments, mode, settings.execution)  # type: ignore[arg-type]
             self._trial.step()
             undo.enter_context(own.pop_all())
-        self.bytes += sum(map(_bytes_of, trainable_variables(layer)))
+        self.bytes += ballast_bytes + sum(map(_bytes_of, trainable_variables(layer)))
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -110,7 +117,8 @@ def _step_of(layer: Any, settings: Settings) -> Any:
     """
     flag = layer_inputs.training_flag(layer, settings.training)
 
-    def step(inputs: Any, zero: Any) -> Any:
+    def step(inputs: Any, ballast: Any) -> Any:
+        zero = tf.reduce_min(ballast)
         inputs = tf.nest.map_structure(
             lambda x: x + tf.cast(zero, x.dtype) if _is_dense_float(x) else x, inputs
         )
@@ -122,7 +130,7 @@ def _step_of(layer: Any, settings: Settings) -> Any:
         with tf.GradientTape() as tape:
             tape.watch(watched)
             outputs = layer(*args, **kwargs, **flag)
-            loss = stand_in_loss(outputs)
+            loss = stand_in_loss(outputs) * (1 + tf.reduce_max(ballast))
         others = [each for each in tf.nest.flatten(outputs) if not _is_dense_float(each)]
         return loss, others, tape.gradient(loss, [watched, trainable_variables(layer)])
 

@@ -137,7 +137,7 @@ def _compile(compiler: list[str], folder: Path) -> Path:
             cause = next(lines, f"exit status {result.returncode}")[-200:]
             raise LayerclockError(
                 f"The marker op did not compile for {describe(op_recipe.facts())}: {cause}. It "
-                "needs GCC 9 or later, 2 GB of memory and TensorFlow's headers. CXX names another "
+                "needs C++17, 2 GB of memory and TensorFlow's headers. CXX names another "
                 f"compiler, and {str(report)!r} has the whole output."
             )
         return draft.replace(folder / _name_of(draft))
