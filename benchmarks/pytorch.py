@@ -17,7 +17,7 @@ import layerclock
 MOST_OVERHEAD, LEAST_ATTRIBUTED = 1.05, 0.95
 ROUNDS, STEPS = 40, 3
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-BATCH = (256, 3, 224, 224) if DEVICE == "cuda" else (4, 3, 64, 64)
+BATCH = (256, 3, 224, 224) if DEVICE == "cuda" else (9, 3, 64, 64)
 
 
 def now():

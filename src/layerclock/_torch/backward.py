@@ -11,8 +11,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from torch.autograd.function import BackwardCFunction
+
 from layerclock._patching import Function
-from layerclock._torch import private_torch
+from layerclock._torch import private_torch, shortcuts
 from layerclock._torch.trail import Mark
 from layerclock._torch.walker import Walker, sessions, thread
 
@@ -39,6 +41,8 @@ def _run_backward(original: Function, roots: Any, /, *args: Any, **kwargs: Any) 
 
 
 class _Pass:
+    has_labelled = False
+
     def __init__(self) -> None:
         self._handles: list[Any] = []
         self._walkers: list[Walker] = []  # those that follow the nodes
@@ -76,8 +80,12 @@ class _Pass:
         }
         if not (create_graph or any(map(any, marks.values()))):
             return
+        is_plain = len(self._everyone) == len(self._walkers) == 1 and not create_graph
         for node, own in marks.items():
-            self._handles.append(node.register_prehook(partial(self._before_node, own)))
+            hook: Function = partial(self._before_node, own)
+            if is_plain and node not in starts and (mark := own[0]) and _only_computes(node, mark):
+                hook = shortcuts.node_hook(self._walkers[0], mark, hook)
+            self._handles.append(node.register_prehook(hook))
             if create_graph:
                 self._handles.append(node.register_hook(self._label_new_nodes))
 
@@ -118,6 +126,7 @@ class _Pass:
 
     def _label_new_nodes(self, gradients: Sequence[Any], _: Any) -> None:
         """For a second derivative. Their numbers may be another thread's, and would mislead."""
+        _Pass.has_labelled = True
         labels = {
             walker.session.journal.channel: walker.spot
             and Mark(walker.spot, walker.call, walker.device)
@@ -127,8 +136,13 @@ class _Pass:
             node.metadata[_LABELS] = labels
 
 
+def _only_computes(node: Any, mark: Mark) -> bool:
+    """Whether it runs on this thread and, unlike a checkpoint, makes no nodes to be timed."""
+    return mark.device is None and not isinstance(node, BackwardCFunction)
+
+
 def _mark_of(walker: Walker, node: Any, number: int) -> Mark | None:
-    labels: dict[int, Mark | None] | None = node.metadata.get(_LABELS)
-    if labels is not None:
+    if _Pass.has_labelled and _LABELS in node.metadata:  # asking gives the node a dict
+        labels: dict[int, Mark | None] = node.metadata[_LABELS]
         return labels.get(walker.session.journal.channel)
     return walker.session.own.trail.mark_of(number)

@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 
 from layerclock._patching import Function, replace
 from layerclock._results.sites import Phase
-from layerclock._torch import anatomy, private_torch
+from layerclock._torch import anatomy, private_torch, shortcuts
 from layerclock._torch.private_torch import compiler_is_watching, is_tracing
 from layerclock._torch.walker import REGION_CALL, Session, Walker, sessions, tensors_in, thread
 
@@ -48,6 +48,11 @@ def install(undo: ExitStack) -> None:
 def _call(original: Function, module: Any, args: Any, kwargs: Any) -> Any:
     if (session := sessions.get(id(module))) is not None:
         return _call_model(session, original, module, args, kwargs)
+    if len(walkers := thread.walkers) == 1 == len(sessions):
+        walker = walkers[0]
+        outer = walker.spot if walker.device is None else None
+        if outer and outer.caller and (known := outer.known_way(module)):
+            return shortcuts.call_module(walker, outer, known, original, module, args, kwargs)
     if (inner := private_torch.wrapped_by_compile(module)) is not None and id(inner) in sessions:
         return _call_compiled(sessions[id(inner)], original, module, args, kwargs)
     if isinstance(module, DistributedDataParallel) and (session := sessions.get(id(module.module))):

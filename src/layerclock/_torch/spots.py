@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from layerclock._results.layer_tree import Branch
@@ -30,36 +30,35 @@ class Spot:
         self.staying = self._stamp(site)
         self.entering = self._stamp(site._replace(starts_call=is_row))
 
+    def known_way(self, module: Any) -> Spot | None:
+        spot = self._next.get(id(module))
+        return spot if spot and spot.caller.layer() is module else None  # type: ignore[union-attr]
+
     def in_module(self, module: Any) -> Spot | None:
         """None for a module that the model does not hold."""
-        spot = self._next.get(id(module))
-        if spot is None or spot.caller.layer() is not module:  # type: ignore[union-attr]
-            spot = self._work_out(module)
-            if spot is not None:
-                self._next[id(module)] = spot
+        spot = self.known_way(module)
+        if spot is None and (spot := self._work_out(module)):
+            self._next[id(module)] = spot
         return spot
 
     def in_region(self, name: str) -> Spot:
-        def make() -> Spot:
+        if (key := ("region", name)) not in self._next:
             tree = self._recording.tree
             region = tree.region(name, self.branch or tree.root)
             site = self.site._replace(layers=(*self.site.layers, region.number))
-            return Spot(self._recording, site, self.caller, region)
-
-        return self._remembered(("region", name), make)
+            self._next.setdefault(key, Spot(self._recording, site, self.caller, region))
+        return self._next[key]
 
     def in_phase(self, phase: Phase) -> Spot:
         """What a module does itself, such as calling a loss, stays its own."""
         if self.caller is not None:
             return self
-        site = self.site._replace(phase=phase, backward=phase == "backward")
-        return self._remembered(phase, lambda: Spot(self._recording, site, None, self.branch))
+        return self._next.get(phase) or self._beside(phase, phase, phase == "backward")
 
     def mirrored(self) -> Spot:
         """Where the gradients of this spot's work go. Those of the loss are the loss's."""
         phase: Phase = "loss" if self.site.phase == "loss" else "backward"
-        site = self.site._replace(phase=phase, backward=True)
-        return self._remembered(None, lambda: Spot(self._recording, site, self.caller, self.branch))
+        return self._next.get(None) or self._beside(None, phase, True)
 
     def starting_with(self, batch_shape: Shape | None) -> tuple[int, int, int]:
         return self._stamp(self.site._replace(batch_shape=batch_shape))
@@ -68,8 +67,9 @@ class Spot:
         journal = self._recording.journal
         return journal.channel, journal.number(site), 0
 
-    def _remembered(self, key: Hashable, make: Callable[[], Spot]) -> Spot:
-        return self._next.get(key) or self._next.setdefault(key, make())
+    def _beside(self, key: Hashable, phase: Phase, backward: bool) -> Spot:
+        site = self.site._replace(phase=phase, backward=backward)
+        return self._next.setdefault(key, Spot(self._recording, site, self.caller, self.branch))
 
     def _work_out(self, module: Any) -> Spot | None:
         tree = self._recording.tree

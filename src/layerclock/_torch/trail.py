@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from layerclock._torch.private_torch import next_node_number
 from layerclock._torch.spots import Spot
@@ -17,25 +17,29 @@ class Mark(NamedTuple):
     device: int | None
 
 
+_PlainMark: TypeAlias = tuple[Spot | None, int | None, int | None]  # far quicker to make
+
+
 class Trail:
     """Nodes are numbered as they are made, so it is enough to note the number at each move."""
 
     def __init__(self) -> None:
         self._starts = [0]
-        self._marks: list[Mark | None] = [None]
+        self._marks: list[_PlainMark] = [(None, None, None)]
 
-    def add(self, mark: Mark | None, device: int | None) -> None:
-        """`device` is where the stay that ends here turned out to have worked."""
-        number = next_node_number()
+    def add(self, spot: Spot | None, call: int | None, device: int | None) -> None:
+        """`device` is also where the stay that ends here turned out to have worked."""
+        number, mark = next_node_number(), (spot, call, device)
         if number == self._starts[-1]:  # the last stay made no node
             self._marks[-1] = mark
             return
-        if (last := self._marks[-1]) and last.device != device:
-            self._marks[-1] = last._replace(device=device)
+        if (last := self._marks[-1])[2] != device:
+            self._marks[-1] = (*last[:2], device)
         self._starts.append(number)
         self._marks.append(mark)
         if len(self._marks) > _MOST_MARKS:
             del self._starts[1 : _MOST_MARKS // 2], self._marks[1 : _MOST_MARKS // 2]
 
     def mark_of(self, number: int) -> Mark | None:
-        return self._marks[bisect_right(self._starts, number) - 1]
+        spot, call, device = self._marks[bisect_right(self._starts, number) - 1]
+        return None if spot is None else Mark(spot, call, device)

@@ -38,7 +38,7 @@ class _Own(threading.local):
     walker: Walker | None = None
 
     def __init__(self) -> None:
-        self.trail = Trail()
+        self.trail = Trail()  # a GPU's backward pass moves the walker on the engine's thread
 
 
 class Session(Recording):
@@ -84,7 +84,7 @@ def guarded(
 
 class Walker:
     def __init__(self, session: Session) -> None:
-        self.session, self._lane = session, thread.lane
+        self.session, self.lane = session, thread.lane
         self.spot: Spot | None = None  # None outside steps, and in those that are not timed
         self.call: int | None = None  # as in `Mark`
         self.device: int | None = None
@@ -125,7 +125,7 @@ class Walker:
         self._skipping = not self._take_turn("call", mode, batch)
         if self._skipping:
             self.follow_to("other")  # out of any region
-            self.session.journal.signal(Signal.SKIP_BEGIN, self._lane)
+            self.session.journal.signal(Signal.SKIP_BEGIN, self.lane)
             return
         self.spot, self.call = self.session.top, next(_calls) % (2**31 - 1) + 1
         self._write([self.session.journal.channel, Signal.CALL_BEGIN, self.call])
@@ -142,7 +142,7 @@ class Walker:
         """A region that comes after this belongs to the next step, which may be timed."""
         if self._skipping:
             self._skipping = False
-            self.session.journal.signal(Signal.SKIP_END, self._lane)
+            self.session.journal.signal(Signal.SKIP_END, self.lane)
 
     def pause(self, failed: bool) -> None:
         self.leave([(Signal.ABORT if failed else Signal.PAUSE, 0)], failed)
@@ -210,7 +210,7 @@ class Walker:
         elif self.spot is not None:
             self._write(self._stamps([(Signal.PAUSE, 0)]))
             self.spot = None
-            self.session.own.trail.add(None, self.device)
+            self.session.own.trail.add(None, None, self.device)
 
     def leave(self, signals: Sequence[tuple[int, int]], failed: bool) -> None:
         try:
@@ -219,7 +219,7 @@ class Walker:
             self.spot = self.call = self._lap = None
             thread.walkers = tuple(each for each in thread.walkers if each is not self)
             while self._held:
-                self._held.pop().release(self._lane)
+                self._held.pop().release(self.lane)
 
     def _join(self) -> None:
         if self not in thread.walkers:
@@ -227,14 +227,14 @@ class Walker:
 
     def _go(self, spot: Spot, stamps: Sequence[int]) -> None:
         self.spot = spot
-        self.session.own.trail.add(Mark(spot, self.call, self.device), self.device)
+        self.session.own.trail.add(spot, self.call, self.device)
         self._write(stamps)
 
     @guarded
     def _close(self, signals: Sequence[tuple[int, int]], failed: bool) -> None:
         if self.spot is not None:
             self._write(self._stamps(signals))
-            self.session.own.trail.add(None, self.device)
+            self.session.own.trail.add(None, None, self.device)
         if self._lap is not None:
             sampler, timed, measured = self._lap
             if failed and timed:
@@ -268,13 +268,13 @@ class Walker:
 
     def _write(self, stamps: Sequence[int]) -> None:
         if self.device is None:
-            _core.write(stamps, self._lane)
+            _core.write(stamps, self.lane)
             return
         stream = gpus.current_stream(self.device)
         if stream not in self._held:
             self._held.add(stream)
-            stream.hold(self._lane)
-        _core.write(stamps, self._lane, stream.stream)
+            stream.hold(self.lane)
+        _core.write(stamps, self.lane, stream.stream)
 
 
 def shape_of(value: Any) -> Shape | None:
