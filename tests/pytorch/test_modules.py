@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import layerclock
 from layerclock import LayerclockError, _core
+from layerclock._torch import private_torch
 from layerclock._torch.walker import sessions
 
 X = torch.randn(8, 4)
@@ -302,9 +303,8 @@ def test_copies_and_exports_hold_nothing_of_layerclock(tmp_path, complaints):
     for other in (copy.deepcopy(model), torch.jit.trace(model, X), torch.fx.symbolic_trace(model)):
         assert torch.equal(other(X), model(X))
     assert torch.equal(torch.export.export(model, (X,)).module()(X), model(X))
-    complaints[:] = [
-        each for each in complaints if "torch.compile" not in each
-    ]  # older exports use it
+    # An older export goes through torch.compile.
+    complaints[:] = [each for each in complaints if "torch.compile" not in each]
     profile = layerclock.report(model)
     for suffix in ("json", "html", "csv", "prof", "trace.json"):
         profile.save(tmp_path / f"p.{suffix}")
@@ -399,6 +399,13 @@ class Compiler:
     def __call__(self, graph, _):
         self.graphs.append(graph)
         return graph
+
+
+def test_asking_after_the_compiler_drops_no_reference():
+    before = sys.getrefcount(None)
+    for _ in range(1000):
+        private_torch.compiler_is_watching()
+    assert sys.getrefcount(None) > before - 500
 
 
 def test_a_compiled_model_is_refused():

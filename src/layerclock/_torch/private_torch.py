@@ -11,6 +11,7 @@ import torch
 from torch.nn.modules.loss import _Loss as Loss
 
 from layerclock._patching import Function, patch
+from layerclock._support import release
 
 __all__ = ["Loss"]
 
@@ -52,7 +53,12 @@ def _swap_out_callback() -> Any:
 
 
 hide_from_compiler(_swap_out_callback)
-compiler_is_watching = getattr(_eval_frame, "get_eval_frame_callback", _swap_out_callback)
+# The getter of PyTorch 2.6 and 2.7 drops a reference to its result, which ends in a crash.
+compiler_is_watching: Callable[[], Any] = (
+    _eval_frame.get_eval_frame_callback
+    if release(torch.__version__) >= (2, 8)
+    else _swap_out_callback
+)
 
 
 def wrapped_by_compile(module: Any) -> Any:
