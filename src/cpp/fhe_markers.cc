@@ -7,8 +7,6 @@
 
 #include "recorder_api.h"
 
-#define LAYERCLOCK_EXPORT extern "C" __attribute__((visibility("default")))
-
 namespace layerclock {
 namespace {
 

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#define LAYERCLOCK_EXPORT extern "C" __attribute__((visibility("default")))
+
 namespace layerclock {
 
 // Who wrote a record, and so how the step was really executed.

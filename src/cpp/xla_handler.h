@@ -5,8 +5,6 @@
 #include "recorder_api.h"
 #include "xla/ffi/api/c_api.h"
 
-#define LAYERCLOCK_EXPORT extern "C" __attribute__((visibility("default")))
-
 namespace layerclock {
 
 // The custom call takes the token first and has the attribute `stamps`, an array of int32.

@@ -58,6 +58,11 @@ class Runs(Recording):
             tuple(dict.fromkeys(each.number for each in self._branches(chain) if each.timed))
             for chain in plan.owners
         ]
+        self._fusions = [
+            (guest[-1] if guest else None, host[-1])
+            for guest, host in (map(self._branches, pair) for pair in plan.fused)
+            if host
+        ]
         sites = (self.journal.number(Site("forward", at, in_model=True)) for at in self._layers)
         stamps = [each for site in sites for each in (self.journal.channel, site, 0)]
         self._stamps = (ctypes.c_int32 * len(stamps))(*stamps)
@@ -101,11 +106,7 @@ class Runs(Recording):
 
     def _completed(self, row: Row, number: int) -> Row:
         counts = (self.plan.bootstraps[i] for i, at in enumerate(self._layers) if number in at)
-        fusions = [
-            (guest[-1] if guest else None, host[-1])
-            for guest, host in (map(self._branches, pair) for pair in self.plan.fused)
-            if host
-        ]
+        fusions = self._fusions
         hosts = {host.path: None for guest, host in fusions if guest and guest.number == number}
         guests = {_name_of(guest): None for guest, host in fusions if host.number == number}
         notes = [f"fused with {', '.join(guests)} into one lookup, all counted here"] * bool(guests)
@@ -123,8 +124,8 @@ class Runs(Recording):
         """The model's modules along a chain of calls, with the containers in between."""
         branches, caller = [], self.tree.root
         for reference in chain:
-            if (branch := self.tree.find(reference(), caller)) not in (None, self.tree.root):
-                assert branch is not None
+            branch = self.tree.find(reference(), caller)
+            if branch is not None and branch is not self.tree.root:
                 branches += branch.reached_from(caller)
                 caller = branch
         return branches

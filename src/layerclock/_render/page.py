@@ -132,10 +132,8 @@ def _layers(profile: Profile) -> Iterator[str]:
             yield from below(row.path, level + 1)
 
     columns = ["Type", "Output", "Params", "Forward", "Backward", "Total"]
-    columns += ["Host"] * bool(profile.step_host) + ["Bootstraps"] * (
-        profile.bootstraps is not None
-    )
-    columns += ["Spread", "Share"]
+    columns += ["Host"] * bool(profile.step_host)
+    columns += ["Bootstraps"] * (profile.bootstraps is not None) + ["Spread", "Share"]
     yield (
         f"<section><h2>Layers <small>{len(profile.layers):,}</small>"
         '<label><input id="filter" type="search" placeholder="Filter" aria-label="Filter"></label>'

@@ -117,15 +117,14 @@ def _call_inside(original: Function, module: Any, args: Any, kwargs: Any, batch:
 
 @contextmanager
 def _in_phase(phase: Phase) -> Iterator[None]:
-    earlier = [(walker, walker.spot) for walker in thread.walkers if walker.in_run]
+    earlier = [(walker, walker.spot) for walker in thread.walkers if walker.in_run and walker.spot]
     try:
         for walker, spot in earlier:
-            if spot is not None:
-                walker.move(spot.in_phase(phase))
+            walker.move(spot.in_phase(phase))
         yield
     finally:
         for walker, spot in earlier:
-            if spot is not None and walker.spot is not None:
+            if walker.spot is not None:
                 walker.move(spot)
 
 

@@ -128,7 +128,7 @@ class Walker:
             self.session.journal.signal(Signal.SKIP_BEGIN, self.lane)
             return
         self.spot, self.call = self.session.top, next(_calls) % (2**31 - 1) + 1
-        self._write([self.session.journal.channel, Signal.CALL_BEGIN, self.call])
+        self._write(self._stamps([(Signal.CALL_BEGIN, self.call)]))
 
     def begin_region(self, spot: Spot) -> None:
         self._join()
