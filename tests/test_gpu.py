@@ -1,13 +1,8 @@
-"""Run the checks in `on_fake_gpu/`, in a process whose CUDA libraries are the ones in `fake_cuda/`.
+"""TensorFlow on the stand-in for CUDA, and on a machine without a GPU."""
 
-TensorFlow finds two GPUs there. It places, compiles and launches as it would on real ones.
-"""
-
-import os
-import subprocess
-import sys
 from pathlib import Path
 
+import fake_gpu
 import pytest
 import tensorflow as tf
 from support import fit, nested_model
@@ -16,7 +11,6 @@ import layerclock
 from layerclock import _core
 from layerclock._results.sites import Fault
 
-TESTS = Path(__file__).parent
 LIBRARIES = "cudart.12 cublas.12 cublasLt.12 cudnn.9 cufft.11 cusolver.11 cusparse.12 nvidia-ml.1"
 # Every matrix product is to reach cuBLAS, untuned and outside CUDA graphs.
 XLA_FLAGS = (
@@ -25,36 +19,21 @@ XLA_FLAGS = (
 )
 
 
-def build_fake_cuda(folder):
-    """Return the environment in which a process loads it."""
-    headers = Path(tf.sysconfig.get_include(), "third_party/gpus/cuda/include")
-    flags = ["-std=c++17", "-shared", "-fPIC", "-Wl,-Bsymbolic,-soname,libcuda.so.1"]
-    sources = sorted(TESTS.glob("fake_cuda/*.cc"))
-    compiler = os.environ.get("CXX", "c++")
-    output = folder / "libcuda.so.1"
-    subprocess.run([compiler, *flags, "-isystem", headers, *sources, "-o", output], check=True)
-    for library in LIBRARIES.split():
-        (folder / f"lib{library.replace('.', '.so.')}").symlink_to(output)
-    search = [str(folder), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
-    return os.environ | {
-        "FAKE_CUDA": "1",
-        "LD_LIBRARY_PATH": ":".join(search),
-        "XLA_FLAGS": XLA_FLAGS,
-    }
-
-
 @pytest.fixture(scope="module")
 def fake_cuda(tmp_path_factory):
     if not tf.sysconfig.get_build_info()["is_cuda_build"]:
         pytest.skip("this TensorFlow has no GPU support")
-    return build_fake_cuda(tmp_path_factory.mktemp("fake_cuda"))
+    folder = tmp_path_factory.mktemp("fake_cuda")
+    headers = Path(tf.sysconfig.get_include(), "third_party/gpus/cuda/include")
+    environment = fake_gpu.build(folder, "tensorflow", [headers])
+    for library in LIBRARIES.split():
+        (folder / f"lib{library.replace('.', '.so.')}").symlink_to("libcuda.so.1")
+    return environment | {"XLA_FLAGS": XLA_FLAGS}
 
 
-@pytest.mark.parametrize("path", sorted(TESTS.glob("on_fake_gpu/check_*.py")), ids=lambda p: p.stem)
-def test_on_a_fake_gpu(fake_cuda, path):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", path]
-    result = subprocess.run(command, env=fake_cuda, capture_output=True, text=True, timeout=400)
-    assert result.returncode == 0, result.stdout + result.stderr[-3000:]
+@pytest.mark.parametrize("checks", ["events", "tensorflow", "command_buffers"])
+def test_on_a_fake_gpu(fake_cuda, checks):
+    fake_gpu.run_checks(checks, fake_cuda)
 
 
 def test_without_a_driver_a_marker_on_a_stream_fails_quietly():

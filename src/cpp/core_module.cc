@@ -52,13 +52,16 @@ py::tuple ToPython(const Reading& reading) {
   return py::make_tuple(records, reading.next, reading.lost);
 }
 
+// Waiting for another thread's harvest with the GIL held would stop the markers that Python writes.
+Reading Read(uint64_t start, bool harvest) {
+  const py::gil_scoped_release others_may_run;
+  if (harvest) ProcessDeviceClock().Harvest();
+  return ProcessDeviceClock().Read(start);
+}
+
 // The records from `start` up to the first whose event has not finished.
 py::tuple Harvest(uint64_t start) {
-  {
-    const py::gil_scoped_release others_may_run;
-    ProcessDeviceClock().Harvest();
-  }
-  Reading reading = ProcessDeviceClock().Read(start);
+  Reading reading = Read(start, /*harvest=*/true);
   auto& records = reading.records;
   const auto pending = std::find_if(records.begin(), records.end(), [](const Record& record) {
     return record.device.fault == kPending;
@@ -83,7 +86,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("WARM_UP_SITE") = kWarmUpSite;
   module.attr("API_ADDRESS") = reinterpret_cast<uintptr_t>(&kApi);
   module.def("write", &Write, py::arg("stamps"), py::arg("lane"), py::arg("stream") = 0);
-  module.def("read", [](uint64_t start) { return ToPython(ProcessDeviceClock().Read(start)); });
+  module.def("read", [](uint64_t start) { return ToPython(Read(start, /*harvest=*/false)); });
   module.def("harvest", &Harvest);
   module.def("position", [] { return ProcessRecorder().Position(); });
   module.def("stream_number",

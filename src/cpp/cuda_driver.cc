@@ -21,6 +21,7 @@ std::optional<Driver> Open() {
                      find(driver.push_context, "cuCtxPushCurrent_v2") &&
                      find(driver.pop_context, "cuCtxPopCurrent_v2") &&
                      find(driver.context_of_stream, "cuStreamGetCtx") &&
+                     find(driver.create_stream, "cuStreamCreate") &&
                      find(driver.capture_status, "cuStreamIsCapturing") &&
                      find(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode") &&
                      find(driver.create_event, "cuEventCreate") &&

@@ -10,11 +10,14 @@ using Event = struct OpaqueEvent*;
 
 enum Result : int { kSuccess = 0, kNotReady = 600, kImplicitCapture = 906 };
 
+constexpr unsigned kNonBlocking = 1;  // a stream that does not wait for the null stream
+
 struct Driver {
   Result (*current_context)(Context* context);
   Result (*push_context)(Context context);
   Result (*pop_context)(Context* context);
   Result (*context_of_stream)(Stream stream, Context* context);
+  Result (*create_stream)(Stream* stream, unsigned flags);
   Result (*capture_status)(Stream stream, int* status);  // 0 unless it is being captured
   Result (*exchange_capture_mode)(int* mode);
   Result (*create_event)(Event* event, unsigned flags);

@@ -11,8 +11,8 @@
 
 namespace layerclock {
 
-// Markers hold no lock during a driver call. A full launch queue blocks that call, and blocking
-// another GPU's thread as well could deadlock a collective.
+// Markers share no lock with a harvest or a read, and hold none during a driver call. A full launch
+// queue blocks that call, and blocking another GPU's thread as well could deadlock a collective.
 class DeviceClock {
  public:
   // Streams are numbered from 1, since 0 is the host. All markers on the first of them fail.
@@ -45,24 +45,22 @@ class DeviceClock {
   bool Knows(int32_t stream) const noexcept;
 
  private:
+  struct Context;
   struct Stream;
   struct Slot {
     uint64_t end;  // one past its record's position
     DeviceTime time;
   };
 
-  Fault Queue(Stream& stream, Events& event) noexcept;
   void Harvest(Stream& stream) noexcept;
   void Settle(const PooledEvent& event, DeviceTime time) noexcept;
   template <typename Visitor>
   void ForEachStream(Visitor visit);
 
-  std::mutex harvest_mutex_;  // guards the streams' timelines; taken before `mutex_`
-  std::mutex mutex_;          // guards `slots_`, the pending events, and adding a stream
+  std::mutex harvest_mutex_;  // guards `slots_`, and the streams' timelines and pending events
   std::array<std::atomic<Stream*>, kMaxStreams> streams_{};  // never freed
   std::atomic<int32_t> lent_lane_{kLentLane};
-  bool used_ = false;
-  Slot slots_[Recorder::kCapacity]{};
+  Slot slots_[Recorder::kCapacity]{};  // the times that have been harvested
 };
 
 // The one device clock of this process.

@@ -1,47 +1,41 @@
 #include "event_pool.h"
 
 #include <new>
+#include <utility>
 
 namespace layerclock {
 
-Fault EventPool::Take(Events& events) noexcept {
+Fault EventPool::Take(PooledEvent*& event) noexcept {
   {
     const std::lock_guard lock(mutex_);
-    if (!free_.empty()) {
-      events.splice(events.end(), free_, free_.begin());
+    if (free_ == nullptr) free_ = returned_.TakeAll();
+    if (free_ != nullptr) {
+      event = std::exchange(free_, free_->next);
       return kNoFault;
     }
-    if (size_ == kCapacity) return kPoolExhausted;
-    try {
-      events.emplace_back();
-    } catch (const std::bad_alloc&) {
-      return kPoolExhausted;
-    }
+    event = size_ < kCapacity ? new (std::nothrow) PooledEvent : nullptr;
+    if (event == nullptr) return kPoolExhausted;
     ++size_;
   }
   const cuda::BesideCaptures beside_captures;
-  if (cuda::LoadDriver()->create_event(&events.back().handle, /*flags=*/0) == cuda::kSuccess) {
+  if (cuda::LoadDriver()->create_event(&event->handle, /*flags=*/0) == cuda::kSuccess) {
     return kNoFault;
   }
-  events.pop_back();
-  const std::lock_guard lock(mutex_);
+  delete std::exchange(event, nullptr);
   --size_;
   return kDriverError;
 }
 
-void EventPool::Give(Events& events) noexcept {
-  const std::lock_guard lock(mutex_);
-  free_.splice(free_.begin(), events);
-}
-
 void EventPool::Destroy() noexcept {
-  Events unused;
-  {
-    const std::lock_guard lock(mutex_);
-    unused.swap(free_);
-    size_ -= unused.size();
+  std::unique_lock lock(mutex_);
+  PooledEvent* const unused[] = {std::exchange(free_, nullptr), returned_.TakeAll()};
+  lock.unlock();
+  for (PooledEvent* event : unused) {
+    for (; event != nullptr; --size_) {
+      cuda::LoadDriver()->destroy_event(event->handle);
+      delete std::exchange(event, event->next);
+    }
   }
-  for (const PooledEvent& event : unused) cuda::LoadDriver()->destroy_event(event.handle);
 }
 
 }  // namespace layerclock

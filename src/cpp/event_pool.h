@@ -2,8 +2,8 @@
 #ifndef LAYERCLOCK_EVENT_POOL_H_
 #define LAYERCLOCK_EVENT_POOL_H_
 
+#include <atomic>
 #include <cstdint>
-#include <list>
 #include <mutex>
 
 #include "cuda_driver.h"
@@ -11,35 +11,50 @@
 
 namespace layerclock {
 
-// An event, and the marker that it stands for while it is in use.
+// An event, and while it is in use, the records that it gives a time to.
 struct PooledEvent {
   cuda::Event handle = nullptr;
   int64_t queued = 0;  // on the host's clock, just before it was
   uint64_t position = 0;
   size_t count = 0;
+  PooledEvent* next = nullptr;
 };
 
-// Events move from list to list by splicing, which allocates nothing.
-using Events = std::list<PooledEvent>;
+// Hands events between markers and the harvest with no lock, so that neither waits for the other.
+class EventStack {
+ public:
+  void Push(PooledEvent* event) noexcept {
+    event->next = top_.load(std::memory_order_relaxed);
+    while (!top_.compare_exchange_weak(event->next, event, std::memory_order_release,
+                                       std::memory_order_relaxed)) {
+    }
+  }
+
+  // The newest comes first.
+  PooledEvent* TakeAll() noexcept { return top_.exchange(nullptr, std::memory_order_acquire); }
+
+ private:
+  std::atomic<PooledEvent*> top_{nullptr};
+};
 
 // The pool's context must be current for `Take` and `Destroy`.
 class EventPool {
  public:
   static constexpr size_t kCapacity = size_t{1} << 16;
 
-  // Adds an event to `events`, or says why it cannot.
-  Fault Take(Events& events) noexcept;
+  // Sets `event`, or says why it cannot.
+  Fault Take(PooledEvent*& event) noexcept;
 
-  // Takes all of `events` back.
-  void Give(Events& events) noexcept;
+  void Give(PooledEvent* event) noexcept { returned_.Push(event); }
 
   // Destroys the events that are not in use.
   void Destroy() noexcept;
 
  private:
-  std::mutex mutex_;
-  Events free_;
-  size_t size_ = 0;
+  EventStack returned_;
+  std::mutex mutex_;  // guards `free_`; a harvest never takes it
+  PooledEvent* free_ = nullptr;
+  std::atomic<size_t> size_{0};
 };
 
 }  // namespace layerclock

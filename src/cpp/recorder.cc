@@ -12,7 +12,7 @@ Recorder process_recorder;
 
 Recorder& ProcessRecorder() noexcept { return process_recorder; }
 
-uint64_t Recorder::Write(Stamps stamps) noexcept {
+uint64_t Recorder::Write(Stamps stamps, int32_t stream, Fault fault) noexcept {
   // Each field is released, so a reader that sees it also sees the odd version stored before it.
   constexpr auto release = std::memory_order_release;
   const int64_t now = Now();
@@ -26,6 +26,8 @@ uint64_t Recorder::Write(Stamps stamps) noexcept {
     slot.site.store(stamp[1], release);
     slot.tag.store(stamp[2], release);
     slot.lane_and_source.store(static_cast<uint32_t>(stamps.lane) << 2 | stamps.source, release);
+    slot.stream.store(stream, release);
+    slot.fault.store(fault, release);
     slot.version.store(2 * position + 2, release);
   }
   return first;
@@ -50,7 +52,7 @@ Reading Recorder::Read(uint64_t start) const {
                         slot.tag.load(acquire),
                         static_cast<int32_t>(packed >> 2),
                         static_cast<int32_t>(packed & 3),
-                        DeviceTime{}};
+                        {0, 0, slot.stream.load(acquire), slot.fault.load(acquire)}};
     if (slot.version.load(acquire) == finished) {
       reading.records.push_back(record);
     } else {

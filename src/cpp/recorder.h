@@ -52,8 +52,8 @@ class Recorder {
  public:
   static constexpr uint64_t kCapacity = uint64_t{1} << 18;
 
-  // Returns the position of the first record.
-  uint64_t Write(Stamps stamps) noexcept;
+  // Returns the position of the first record. Stream 0 is the host.
+  uint64_t Write(Stamps stamps, int32_t stream = 0, Fault fault = kNoFault) noexcept;
 
   // Copies what has been written from position `start` on. Consumes nothing.
   Reading Read(uint64_t start) const;
@@ -68,6 +68,7 @@ class Recorder {
     std::atomic<int64_t> time;
     std::atomic<int32_t> channel, site, tag;
     std::atomic<uint32_t> lane_and_source;
+    std::atomic<int32_t> stream, fault;
   };
 
   alignas(64) std::atomic<uint64_t> head_;

@@ -1,4 +1,7 @@
 // The driver's contexts, streams and events, as strict as cuda.h describes them, and the script.
+#include <algorithm>
+#include <chrono>
+#include <cstring>
 #include <map>
 #include <set>
 #include <vector>
@@ -24,7 +27,7 @@ auto& mutex = *new std::recursive_mutex;
 auto& counts = *new std::map<std::string, int64_t>;
 auto& failures = *new std::map<std::string, Failure>;
 auto& events = *new std::set<CUevent>;
-auto& null_streams = *new std::map<CUcontext, CUstream_st>;
+auto& null_streams = *new std::map<CUcontext, CUstream>;
 CUctx_st primary_contexts[kDevices] = {{0}, {1}};
 
 thread_local CUcontext contexts[16];
@@ -32,11 +35,27 @@ thread_local int depth = 0;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 int captures = 0;
 CUstream last_stream = nullptr;
+auto& streams = *new std::vector<CUstream>;
+
+int64_t host_time = 1'000'000'000, last_reading = 0, nanoseconds_a_byte = 0;
+uintptr_t recorder_begin = 0, recorder_end = 0;
+
+CUstream NewStream(CUcontext context) {
+  const std::lock_guard lock(mutex);
+  return streams.emplace_back(new CUstream_st{context});
+}
 
 CUstream Resolve(CUstream stream) {
   if (stream != nullptr || CurrentContext() == nullptr) return stream;
-  return &null_streams.try_emplace(CurrentContext(), CUstream_st{CurrentContext()}).first->second;
+  CUstream& null_stream = null_streams[CurrentContext()];
+  if (null_stream == nullptr) null_stream = NewStream(CurrentContext());
+  return null_stream;
 }
+
+// When what is queued now will start.
+int64_t& Tail(CUstream stream) { return stream->clock = std::max(stream->clock, host_time); }
+
+void WaitUntil(int64_t time) { host_time = std::max(host_time, time); }
 
 // A real driver may crash on these, or end somebody's capture.
 CUresult Misuse(CUresult error) {
@@ -62,12 +81,59 @@ CUcontext CurrentContext() { return contexts[depth]; }
 void Spend(CUstream stream, int64_t nanoseconds) {
   const std::lock_guard lock(mutex);
   last_stream = Resolve(stream);
-  last_stream->clock += nanoseconds;
+  Tail(last_stream) += nanoseconds;
+}
+
+CUresult Multiply(CUstream stream) {
+  Spend(stream, 1'000'000);
+  return CUDA_SUCCESS;
+}
+
+CUresult Copy(const char* kind, void* to, const void* from, size_t bytes, CUstream stream) {
+  const Call call(kind);
+  std::memmove(to, from, bytes);
+  // A framework launches what reads the copy only once it is done.
+  if (nanoseconds_a_byte != 0) WaitUntil(Tail(Resolve(stream)) += nanoseconds_a_byte * bytes);
+  return CUDA_SUCCESS;
+}
+
+int Attribute(int attribute) {
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+      return kMajor;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+      return 0;
+    case CU_DEVICE_ATTRIBUTE_WARP_SIZE:
+      return 32;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+      return 108;
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
+      return 1024;
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR:
+      return 2048;
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X:
+      return INT32_MAX;
+    default:
+      return 65535;
+  }
 }
 
 }  // namespace fake
 
 using namespace fake;
+
+// With this library preloaded, the recorder reads the made-up time. All others read the real one.
+std::chrono::steady_clock::time_point std::chrono::steady_clock::now() noexcept {
+  const auto caller = reinterpret_cast<uintptr_t>(__builtin_return_address(0));
+  if (caller >= recorder_begin && caller < recorder_end) {
+    const std::lock_guard lock(fake::mutex);
+    last_reading = std::max(last_reading + 1, host_time);  // no two are equal
+    return time_point(nanoseconds(last_reading));
+  }
+  timespec real;
+  clock_gettime(CLOCK_MONOTONIC, &real);
+  return time_point(seconds(real.tv_sec) + nanoseconds(real.tv_nsec));
+}
 
 #define BEGIN(name)      \
   const Call call(name); \
@@ -87,14 +153,33 @@ void fake_fail(const char* name, int64_t skip, int64_t times) {
   failures[name] = {skip, times};
 }
 
-CUstream fake_stream(int device) { return new CUstream_st{PrimaryContext(device)}; }
+void fake_recorder_code(uintptr_t begin, uintptr_t end) {
+  recorder_begin = begin;
+  recorder_end = end;
+}
+
+void fake_wait(int64_t nanoseconds) {
+  const std::lock_guard lock(mutex);
+  host_time += nanoseconds;
+}
+
+void fake_finish() {
+  const std::lock_guard lock(mutex);
+  for (const CUstream stream : streams) WaitUntil(stream->clock);
+  WaitUntil(last_reading);
+}
+
+void fake_speed(int device, double speed) { PrimaryContext(device)->speed = speed; }
+void fake_copy_cost(int64_t nanoseconds) { nanoseconds_a_byte = nanoseconds; }
+CUstream fake_stream(int device) { return NewStream(PrimaryContext(device)); }
+CUstream fake_stream_of_new_context() { return NewStream(new CUctx_st{0}); }
 CUstream fake_last_stream() { return last_stream; }
 void fake_spend(CUstream stream, int64_t nanoseconds) { Spend(stream, nanoseconds); }
 
 // Events queued after this, and after some work, stay unfinished until the stream is let go.
 void fake_hold(CUstream stream, bool held) {
   const std::lock_guard lock(mutex);
-  stream->done_until = held ? stream->clock : INT64_MAX;
+  stream->done_until = held ? Tail(stream) : INT64_MAX;
 }
 
 void fake_capture(CUstream stream, bool capturing) {
@@ -104,6 +189,10 @@ void fake_capture(CUstream stream, bool capturing) {
 }
 
 // Contexts
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return Give(context, PrimaryContext(device));
+}
 
 CUresult cuCtxGetCurrent(CUcontext* context) {
   *context = CurrentContext();
@@ -129,9 +218,27 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuCtxSynchronize() { return Call("synchronise").result; }
+CUresult cuCtxSynchronize() {
+  BEGIN("synchronise");
+  for (const CUstream stream : streams) {
+    if (stream->context == CurrentContext()) WaitUntil(stream->clock);
+  }
+  return CUDA_SUCCESS;
+}
 
 // Streams
+
+CUresult cuStreamCreate(CUstream* stream, unsigned) {
+  BEGIN("cuStreamCreate");
+  return Give(stream, NewStream(CurrentContext()));
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+  BEGIN("stream wait");
+  int64_t& tail = Tail(Resolve(stream));
+  tail = std::max(tail, event->time);
+  return CUDA_SUCCESS;
+}
 
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
   BEGIN("cuStreamGetCtx");
@@ -154,7 +261,11 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamSynchronize(CUstream) { return Call("synchronise").result; }
+CUresult cuStreamSynchronize(CUstream stream) {
+  BEGIN("synchronise");
+  WaitUntil(Resolve(stream)->clock);
+  return CUDA_SUCCESS;
+}
 
 // Events
 
@@ -180,7 +291,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   if (!stream || stream->context != event->context) return Misuse(CUDA_ERROR_INVALID_HANDLE);
   if (stream->capturing && event->timed) return Misuse(CUDA_ERROR_CAPTURED_EVENT);
   event->stream = stream;
-  event->time = stream->clock;
+  event->time = Tail(stream);
   return CUDA_SUCCESS;
 }
 
@@ -192,7 +303,11 @@ CUresult cuEventQuery(CUevent event) {
   return !event->timed || Ready(event) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
-CUresult cuEventSynchronize(CUevent) { return Call("synchronise").result; }
+CUresult cuEventSynchronize(CUevent event) {
+  BEGIN("synchronise");
+  WaitUntil(event->time);
+  return CUDA_SUCCESS;
+}
 
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
   BEGIN("cuEventElapsedTime");
@@ -201,7 +316,7 @@ CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
     return Misuse(CUDA_ERROR_INVALID_HANDLE);
   }
   if (!Ready(start) || !Ready(end)) return CUDA_ERROR_NOT_READY;
-  *milliseconds = static_cast<float>((end->time - start->time) / 1e6);
+  *milliseconds = static_cast<float>((end->time - start->time) * end->context->speed / 1e6);
   return CUDA_SUCCESS;
 }
 

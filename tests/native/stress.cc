@@ -2,7 +2,10 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <functional>
+#include <future>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "device_clock.h"
@@ -10,6 +13,17 @@
 
 extern "C" layerclock::cuda::Stream fake_stream(int device);
 extern "C" int64_t fake_count(const char* name);
+
+// What this thread does at its next allocation. It is a way to stop a read half-way.
+thread_local std::function<void()>* at_next_allocation = nullptr;
+
+void* operator new(size_t bytes) {
+  if (auto* action = std::exchange(at_next_allocation, nullptr)) (*action)();
+  return std::malloc(bytes);
+}
+void* operator new(size_t bytes, const std::nothrow_t&) noexcept { return std::malloc(bytes); }
+void operator delete(void* pointer) noexcept { std::free(pointer); }
+void operator delete(void* pointer, size_t) noexcept { std::free(pointer); }
 
 namespace layerclock {
 namespace {
@@ -36,6 +50,26 @@ void WriteAll(int32_t lane) {
       clock.Write(stamps, stream);
     }
   }
+}
+
+void WriteDuringARead() {
+  DeviceClock& clock = ProcessDeviceClock();
+  const auto mark = [&clock] {
+    const int32_t triple[] = {1, 0, 0};
+    clock.Write({triple, 1, 1, kGraph}, clock.NumberOf(fake_stream(0)));
+  };
+  bool interrupted = false;
+  std::function<void()> mark_from_another_thread = [&] {
+    auto marker = std::async(std::launch::async, mark);
+    Require(marker.wait_for(std::chrono::seconds(30)) == std::future_status::ready,
+            "a marker does not wait for a read");
+    interrupted = true;
+  };
+  const uint64_t start = ProcessRecorder().Position();
+  mark();
+  at_next_allocation = &mark_from_another_thread;
+  clock.Read(start);
+  Require(interrupted, "the read was stopped half-way");
 }
 
 void Run() {
@@ -76,4 +110,7 @@ void Run() {
 }  // namespace
 }  // namespace layerclock
 
-int main() { layerclock::Run(); }
+int main() {
+  layerclock::Run();
+  layerclock::WriteDuringARead();
+}

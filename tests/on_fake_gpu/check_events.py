@@ -1,18 +1,21 @@
 """The pool, the harvest and the timelines, on streams whose clocks are scripted."""
 
+import itertools
 import threading
 import time
 
 import numpy as np
 import pytest
 import script
-from script import MILLISECOND, Stream
+from script import MILLISECOND, SECOND, Stream
 
 from layerclock import _core
 from layerclock._results import journal
-from layerclock._results.sites import Fault
+from layerclock._results.sites import Fault, Signal, Site
+from layerclock._results.snapshot import take_snapshot
 
 CHANNEL = 2**30 + 2
+CALIBRATION = 1  # the event that ties a stream's clock to the host's, while no time passes there
 
 
 def mark(stream, lane=1, stamps=1):
@@ -41,6 +44,23 @@ def harvest():
     return harvest
 
 
+class Model:
+    """It has no layers, and its steps take a millisecond."""
+
+    def __init__(self):
+        self.journal = journal.Journal()
+
+    def step(self, stream):
+        channel, number = self.journal.channel, _core.stream_number(stream.handle)
+        forward = self.journal.number(Site("forward", in_model=True))
+        _core.write([channel, Signal.RUN_BEGIN, 0, channel, forward, 0], 1, number)
+        stream.spend(MILLISECOND)
+        _core.write([channel, Signal.STEP_END, 0, channel, Signal.RUN_END, 0], 1, number)
+
+    def profile(self):
+        return take_snapshot([self.journal], ["CPU"], None, model="net", layers=[])
+
+
 def lengths(records):
     return np.diff(records["device_time"]).tolist()
 
@@ -53,7 +73,7 @@ def test_a_marker_has_one_event_and_all_its_stamps_get_that_time(harvest):
     records = harvest()
     assert lengths(records) == [0, 3 * MILLISECOND, 0, 0]
     assert not records["fault"].any()
-    assert script.count("cuEventRecord") - recorded == 2
+    assert script.count("cuEventRecord") - recorded == 2 + CALIBRATION
 
 
 def test_late_events_hold_the_harvest_back_and_nothing_waits(harvest):
@@ -125,16 +145,71 @@ def test_a_day_long_run_keeps_its_resolution(harvest):
     np.testing.assert_allclose(short, [1500, 2500, 3500] * 24, atol=100)
 
 
-def test_no_event_is_placed_before_it_was_queued(harvest):
-    """This stream's clock stands still while the host's moves on, and then runs far ahead."""
+def placed(records):
+    return records["device_time"] + records["offset"]
+
+
+def test_a_stream_that_is_busy_at_its_first_marker_is_placed_right(harvest):
     stream = Stream()
+    stream.spend(SECOND)
     mark(stream)
-    after_first = time.monotonic_ns()
-    run(stream, 60_000 * MILLISECOND)
-    records = harvest()
-    _, idle, busy = records["device_time"] + records["offset"]
-    assert after_first <= idle <= records["time"][1]
-    assert busy - idle == pytest.approx(60_000 * MILLISECOND, rel=2e-4)
+    (record,) = harvest()
+    assert placed(record) - record["time"] == pytest.approx(SECOND, abs=1000)
+
+
+def test_without_a_stream_to_calibrate_on_no_event_is_placed_before_it_was_queued(harvest):
+    stream = Stream.of_new_context()
+    script.fail("cuStreamCreate")
+    stream.spend(SECOND)
+    mark(stream)
+    script.wait(2 * SECOND)
+    mark(stream)
+    _, idle = harvest()
+    assert (idle["fault"], placed(idle) - idle["time"]) == (0, pytest.approx(0, abs=1000))
+
+
+@pytest.mark.parametrize("speeds", [(1, 1), (1 + 3e-5, 1 - 3e-5)])
+def test_two_gpus_that_are_never_idle_stay_in_step_for_an_hour(harvest, speeds):
+    streams, lead = [Stream(0), Stream(1)], 100 * MILLISECOND
+    with script.drifting(*speeds):
+        for stream in streams:
+            stream.spend(lead)
+        for _ in range(3600):
+            for stream in streams:
+                mark(stream)
+                stream.spend(SECOND)
+            script.wait(SECOND)
+        records = harvest()
+    np.testing.assert_allclose(placed(records) - records["time"], lead, atol=5000)
+
+
+def test_a_report_gives_up_on_a_stuck_stream_and_a_later_one_has_its_steps(monkeypatch):
+    clock = itertools.count()
+    monkeypatch.setattr(time, "monotonic", lambda: next(clock))
+    model, stream = Model(), Stream()
+    model.step(stream), model.step(stream)
+    with stream.held():
+        model.step(stream)
+        for polls in (journal.STUCK_SECONDS, 0):  # the second report knows that it is stuck
+            before = next(clock)
+            profile = model.profile()
+            assert next(clock) - before == pytest.approx(polls, abs=3)
+            assert profile.step.count == 1
+            assert "A GPU has reached no marker for 10 s" in profile.notes[0]
+    profile = model.profile()
+    assert (profile.step.count, profile.notes) == (2, ())
+
+
+def test_steps_from_before_a_reset_do_not_turn_up_when_a_stuck_stream_goes_on(monkeypatch):
+    monkeypatch.setattr(journal, "STUCK_SECONDS", 0)
+    model, stream = Model(), Stream()
+    model.step(stream)
+    with stream.held():
+        model.step(stream), model.step(stream)
+        model.journal.clear()
+    model.step(stream)
+    profile = model.profile()
+    assert (profile.step.count, profile.dropped) == (1, 0)
 
 
 @pytest.mark.parametrize(
@@ -153,9 +228,10 @@ def test_a_driver_error_spoils_one_marker(harvest, call):
     stream = Stream(1)  # not of the current context
     mark(stream)
     (first,) = harvest()
-    script.fail(call)
+    mark(stream)  # with the one event that is free
+    script.fail(call, skip=call in ("cuEventQuery", "cuEventElapsedTime"))
     run(stream, MILLISECOND)
-    failed, next_one = harvest()
+    _, failed, next_one = harvest()
     assert (failed["fault"], next_one["fault"]) == (Fault.DRIVER_ERROR, Fault.NONE)
     assert next_one["device_time"] - first["device_time"] == MILLISECOND
 
@@ -163,10 +239,10 @@ def test_a_driver_error_spoils_one_marker(harvest, call):
 def test_an_exhausted_pool_spoils_markers_until_the_next_harvest(harvest):
     stream, other_gpu = Stream(), Stream(1)
     number = _core.stream_number(stream.handle)
-    for _ in range(_core.MAX_EVENTS + 2):
+    for _ in range(_core.MAX_EVENTS - CALIBRATION + 2):
         _core.write([CHANNEL, 0, 0], 1, number)
     mark(other_gpu)
-    assert script.count("live events") == _core.MAX_EVENTS + 1
+    assert script.count("live events") == _core.MAX_EVENTS + 1 + CALIBRATION
     assert harvest()["fault"][-4:].tolist() == [Fault.NONE, *[Fault.POOL_EXHAUSTED] * 2, Fault.NONE]
     mark(stream)
     assert harvest()["fault"].tolist() == [Fault.NONE]

@@ -2,12 +2,59 @@
 
 import ctypes
 from contextlib import contextmanager
+from pathlib import Path
+
+from layerclock import _core
 
 MILLISECOND = 1_000_000
+SECOND = 1000 * MILLISECOND
 
 _driver = ctypes.CDLL("libcuda.so.1")
 _driver.fake_count.restype = ctypes.c_int64
 _driver.fake_stream.restype = _driver.fake_last_stream.restype = ctypes.c_void_p
+_driver.fake_stream_of_new_context.restype = ctypes.c_void_p
+
+
+def _make_up_the_recorders_time():
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    library = str(Path(_core.__file__).resolve())
+    own = [line.split()[0].split("-") for line in maps if line.endswith(library)]
+    bounds = int(own[0][0], 16), int(own[-1][1], 16)
+    _driver.fake_recorder_code(*map(ctypes.c_void_p, bounds))
+
+
+_make_up_the_recorders_time()
+
+
+def wait(nanoseconds):
+    """Let time pass on the host."""
+    _driver.fake_wait(ctypes.c_int64(nanoseconds))
+
+
+def finish():
+    """Let time pass until all GPUs are idle."""
+    _driver.fake_finish()
+
+
+@contextmanager
+def drifting(*speeds):
+    """Each GPU's clock runs at this speed against the host's."""
+    for device, speed in enumerate(speeds):
+        _driver.fake_speed(device, ctypes.c_double(speed))
+    try:
+        yield
+    finally:
+        for device in range(len(speeds)):
+            _driver.fake_speed(device, ctypes.c_double(1))
+
+
+@contextmanager
+def slow_copies(nanoseconds_a_byte):
+    _driver.fake_copy_cost(ctypes.c_int64(nanoseconds_a_byte))
+    try:
+        yield
+    finally:
+        _driver.fake_copy_cost(ctypes.c_int64(0))
 
 
 def count(name):
@@ -32,6 +79,10 @@ class Stream:
     @classmethod
     def of_last_product(cls):
         return cls(handle=_driver.fake_last_stream())
+
+    @classmethod
+    def of_new_context(cls):
+        return cls(handle=_driver.fake_stream_of_new_context())
 
     def spend(self, nanoseconds):
         _driver.fake_spend(ctypes.c_void_p(self.handle), ctypes.c_int64(nanoseconds))

@@ -81,8 +81,7 @@ class Runs(Recording):
         finally:
             _core.write(ending, lane)
             library().layerclock_route(None, 0, lane)
-        if journal.collection_is_due():
-            journal.collect()
+        journal.collect_if_due()
         return result
 
     def report(self, name: str) -> Profile:

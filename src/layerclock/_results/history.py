@@ -44,7 +44,7 @@ class History:
         steps = [step for step in steps if step.pieces]
         if not steps:
             return
-        intervals = Intervals.of([piece for step in steps for piece in step.pieces])
+        intervals = Intervals.of([step.pieces for step in steps])
         edges = list(accumulate((step.size - len(step.pieces) for step in steps), initial=0))
         faults = np.maximum.reduceat(intervals.faults, edges[:-1]).tolist()
         places = map(self._place, steps, routes.of(intervals, pairwise(edges)), faults)

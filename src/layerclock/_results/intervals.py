@@ -20,25 +20,29 @@ class Intervals(NamedTuple):
     sources: NDArray[np.int32]
     streams: NDArray[np.int32]  # of the marker that ends each; 0 is the host
     faults: NDArray[np.int32]  # of either marker
+    lengths: Nanoseconds  # as measured, without the corrections for drift that placing them needs
     starts: Nanoseconds
     ends: Nanoseconds
     host_starts: Nanoseconds  # when the host queued those markers
     host_ends: Nanoseconds
 
     @classmethod
-    def of(cls, pieces: Sequence[Records]) -> Intervals:
-        """A piece has one interval fewer than it has records."""
+    def of(cls, steps: Sequence[Sequence[Records]]) -> Intervals:
+        """Each step is in pieces. A piece has one interval fewer than it has records."""
+        pieces = [piece for step in steps for piece in step]
         records = join(pieces)
         opening = np.delete(np.arange(len(records)), np.cumsum(list(map(len, pieces))) - 1)
         closing = opening + 1
-        host = times = records["time"]
+        host = times = measured = records["time"]
         if records["stream"].any():
-            times = np.concatenate(list(map(_times_reached, pieces)))
+            measured = np.concatenate(list(map(_measured, pieces)))
+            times = np.concatenate([_placed(join(step)) for step in steps])
         return cls(
             sites=records["site"][opening],
             sources=records["source"][opening],
             streams=records["stream"][closing],
             faults=np.maximum(records["fault"][opening], records["fault"][closing]),
+            lengths=measured[closing] - measured[opening],
             starts=times[opening],
             ends=times[closing],
             host_starts=host[opening],
@@ -49,7 +53,13 @@ class Intervals(NamedTuple):
         return Intervals._make([column[start:stop].copy() for column in self])
 
 
-def _times_reached(piece: Records) -> Nanoseconds:
+def _placed(step: Records) -> Nanoseconds:
+    """The times of markers on the host's clock. None is before the one that it follows."""
+    on_gpu = step["device_time"] + step["offset"]
+    return np.maximum.accumulate(np.where(step["stream"] > 0, on_gpu, step["time"]))
+
+
+def _measured(piece: Records) -> Nanoseconds:
     """When all the work before each marker was done.
 
     A stream is shifted as a whole, so that the times between its markers stay as measured.

@@ -19,12 +19,15 @@ from layerclock._results.tally import Routes
 # Reading in large batches is cheap, and most records and CUDA events stay free for a long step.
 _READ_EVERY = _core.MAX_EVENTS // 4
 _POLL_SECONDS = 0.001
+# A stream that reaches no marker for this long is stuck, as in a collective that a rank has left.
+STUCK_SECONDS = 10
 
 _lock = threading.RLock()
 _journals: weakref.WeakSet[Journal] = weakref.WeakSet()
 _channels = itertools.count(1)
 _lanes = itertools.count()
 _position = 0
+_stuck_at: int | None = None  # the position at which a wait was last given up
 
 
 class Journal:
@@ -35,6 +38,8 @@ class Journal:
         self.lifecycle = LifecycleRecorder()
         self.batches = Batches(self.lifecycle)
         self._numbers: dict[Site, int] = {}
+        self._numbering = threading.RLock()  # not `_lock`, which a report holds for long
+        self._start = 0  # the position before which records do not count
         self._routes = Routes(self.sites)
         self._cutter = StepCutter()
         self._history = History()
@@ -49,7 +54,7 @@ class Journal:
         """The number that stands for `site` in a record."""
         number = self._numbers.get(site)
         if number is None:
-            with _lock:
+            with self._numbering:
                 number = self._numbers.setdefault(site, len(self.sites))
                 if number == len(self.sites):
                     self.sites.append(site)
@@ -61,15 +66,16 @@ class Journal:
 
     def snapshot(self) -> History:
         """A private copy of all whole steps so far."""
-        collect_all()
+        unreached = collect_all()
         with _lock:
             history = copy.deepcopy(self._history)
             history.add(self._cutter.waiting(), self._routes, self.lifecycle)
             history.losses.missing = self._cutter.dropped
+            history.losses.stuck_seconds = STUCK_SECONDS if unreached else None
             return history
 
     def clear(self) -> None:
-        collect_all()
+        unreached = collect_all()
         with _lock:
             # One of these may be the first step, and then the next is not.
             self._history.add(self._cutter.waiting(), self._routes, self.lifecycle)
@@ -77,6 +83,9 @@ class Journal:
             self.batches.clear()
             self.lifecycle.clear()
             self._cutter.forget_waiting()
+            if unreached:  # they must not turn up once the GPU goes on
+                self._start = _core.position()
+                self._cutter.lose(0)
             self._cutter.dropped = 0
 
     def take(self, records: Records, lost: int) -> None:
@@ -105,20 +114,31 @@ def collect() -> None:
         unserved = list(_journals)
         try:
             while unserved:
-                unserved[-1].take(records, lost)
+                stale = max(unserved[-1]._start - (_position - len(records)), 0)
+                unserved[-1].take(records[stale:], 0 if stale else lost)
                 unserved.pop()
         finally:
             for journal in unserved:  # after Ctrl-C, so that no step is read across the gap
                 journal._cutter.lose(len(records))
 
 
-def collect_all() -> None:
-    """Wait for the markers written so far. Polling leaves Ctrl-C and other threads working."""
-    end = _core.position()
+def collect_all() -> bool:
+    """Wait for the markers written so far, and return True if a GPU is stuck before one of them.
+
+    Polling leaves Ctrl-C and other threads working.
+    """
+    global _stuck_at
+    end, reached, deadline = _core.position(), None, 0.0
     collect()
     while _position < end:
+        if _position != reached:
+            reached, deadline = _position, time.monotonic() + STUCK_SECONDS
+        if reached == _stuck_at or time.monotonic() > deadline:
+            _stuck_at = reached
+            return True
         time.sleep(_POLL_SECONDS)
         collect()
+    return False
 
 
 def collected_until() -> int:
@@ -126,5 +146,13 @@ def collected_until() -> int:
 
 
 def collection_is_due() -> bool:
-    """Ask this between steps, often enough that the recorder does not fill up."""
     return _core.position() - _position >= _READ_EVERY
+
+
+def collect_if_due() -> None:
+    """Call this between steps, so that the recorder does not fill up. It waits for no report."""
+    if collection_is_due() and _lock.acquire(blocking=False):
+        try:
+            collect()
+        finally:
+            _lock.release()

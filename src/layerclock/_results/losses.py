@@ -26,12 +26,19 @@ class Losses:
     missing: int = 0  # records that were never read, or that belong to no known step
     spoilt: int = 0  # the records of `steps`
     steps: Counter[Fault] = field(default_factory=Counter)
+    stuck_seconds: float | None = None  # how long a GPU was waited for, if that was in vain
 
     @property
     def records(self) -> int:
         return self.missing + self.spoilt
 
     def notes(self) -> Iterator[str]:
+        if self.stuck_seconds is not None:
+            yield (
+                f"A GPU has reached no marker for {self.stuck_seconds:g} s, so the steps since "
+                "then are not included. It may be waiting for another rank. Call report() again "
+                "once it has gone on."
+            )
         if self.missing:
             yield (
                 f"Records were lost ({self.missing:,}), and the steps that they belonged to are "

@@ -74,7 +74,7 @@ def assign(
             if not site.layers:
                 continue
             ledger = ledgers[site.layers[-1], site.layers_pass]
-            ledger.whole[step] += int(intervals.ends[index] - intervals.starts[index])
+            ledger.whole[step] += int(intervals.lengths[index])
             stay = int(intervals.host_starts[index]), int(intervals.host_ends[index])
             inside = _within(runs[firsts[index] : lasts[index]], *stay)
             for run, nanoseconds in zip(inside, _apportion(inside), strict=True):

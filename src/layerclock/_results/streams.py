@@ -1,12 +1,26 @@
-"""Notice when the steps of two threads are on one CUDA stream."""
+"""The CUDA streams and events that all threads and frameworks share."""
 
 from __future__ import annotations
 
 import threading
+from contextlib import ExitStack
 
 from layerclock import _core
 
 _lending = threading.Lock()
+_event_users: set[ExitStack] = set()
+
+
+def use_events(undo: ExitStack) -> None:
+    """Keep the CUDA events until `undo` closes, and until no other framework uses them either."""
+
+    def release() -> None:
+        _event_users.discard(undo)
+        if not _event_users:
+            _core.release_events()
+
+    undo.callback(release)
+    _event_users.add(undo)
 
 
 class SharedStream:

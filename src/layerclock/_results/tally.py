@@ -70,7 +70,7 @@ class Route:
 
     def seconds(self, steps: Intervals) -> NDArray[np.float64]:
         """A row for each of some steps that took this route, and a column for each figure."""
-        columns = [self._add_up(steps.ends - steps.starts)]
+        columns = [self._add_up(steps.lengths)]
         if self.streams:
             columns.append(self._add_up(steps.host_ends - steps.host_starts))
             leads = (steps.ends - steps.host_ends).reshape(-1, self.length)[:, self._in_model]

@@ -87,8 +87,7 @@ class EagerCursor(Cursor):
         if (due or profiled) and not any(at.in_step for at in self.standings.values()):
             if profiled and not self.standings:
                 self._profiled_until = profiler_spans.hand_over(self.lane, self._profiled_until)
-            if due:
-                journal.collect()
+            journal.collect_if_due()
 
     def produced(self, visit: Visit, results: list[Any]) -> None:
         if visit.enters:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from layerclock import _core
 from layerclock._errors import LayerclockError
 from layerclock._results.sites import Signal
-from layerclock._results.streams import SharedStream
+from layerclock._results.streams import SharedStream, use_events
 from layerclock._tensorflow import op_library, private_tf
 from layerclock._tensorflow.session import Standings, Track, guarded
 from layerclock._tensorflow.stamps import Stamps
@@ -21,7 +21,7 @@ stream_names: dict[int, str] = {}
 
 
 def install(undo: ExitStack) -> None:
-    undo.callback(_core.release_events)
+    use_events(undo)
 
 
 def check() -> None:
@@ -105,7 +105,9 @@ class GpuPen:
     @guarded
     def follow(self, results: Iterable[Any]) -> None:
         """The next marker closes the work that made these, so it belongs on their GPU."""
-        devices = (result.device for result in results if isinstance(result, tf.Tensor))
+        tensors = [result for result in results if isinstance(result, tf.Tensor)]
+        # The newest decides, since others may be inputs that a layer hands on.
+        devices = (each.device for each in sorted(tensors, key=private_tf.tensor_id)[::-1])
         if gpu := next(filter(None, map(gpu_of, devices)), None):
             self._gpus |= {track: gpu for track in self._gpus if len(track.session.tracks) == 1}
 

@@ -172,6 +172,11 @@ def trace_count() -> int:
     return int(ops.uid())
 
 
+def tensor_id(tensor: Any) -> int:
+    """The `trace_count` at which it was made."""
+    return int(tensor._id)
+
+
 def traced_before(graph: Any, count: int) -> bool:
     return any(tensor._id < count for tensor in graph.inputs)
 

@@ -32,7 +32,7 @@ def hand_over(lane: int, since: int) -> int:
             own = select(records, records["channel"] == track.journal.channel)
             if len(own) < 2:
                 continue
-            intervals = Intervals.of([own])
+            intervals = Intervals.of([[own]])
             on_host = intervals._replace(starts=intervals.host_starts, ends=intervals.host_ends)
             replica = f", replica {track.replica}" if len(session.tracks) > 1 else ""
             for span in nested_spans(on_host, track.journal.sites, session.tree.timed_paths()):

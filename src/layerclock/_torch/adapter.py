@@ -8,7 +8,6 @@ import weakref
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
-from layerclock import _core
 from layerclock._concrete import adapter as concrete
 from layerclock._errors import LayerclockError, unsupported_versions
 from layerclock._results.profile import Profile
@@ -16,6 +15,7 @@ from layerclock._results.recording import not_instrumented
 from layerclock._results.selection import Selection
 from layerclock._results.sites import Mode
 from layerclock._results.snapshot import take_snapshot
+from layerclock._results.streams import use_events
 from layerclock._torch import anatomy, backward, gpus, hooks, private_torch
 from layerclock._torch.walker import Session, sessions
 
@@ -49,7 +49,7 @@ def instrument(model: Any, selection: Selection) -> None:
         is_first, sessions[id(model)] = not sessions, session
         try:
             if is_first:
-                _hooks.callback(_core.release_events)
+                use_events(_hooks)
                 hooks.install(_hooks)
                 backward.install(_hooks)
                 concrete.install(_hooks)

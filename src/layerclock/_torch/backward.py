@@ -6,7 +6,7 @@ gradients, which the engine does at once.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,12 +14,11 @@ from typing import Any
 from torch.autograd.function import BackwardCFunction
 
 from layerclock._patching import Function
-from layerclock._torch import private_torch, shortcuts
+from layerclock._torch import node_labels, private_torch, shortcuts
 from layerclock._torch.trail import Mark
 from layerclock._torch.walker import Walker, sessions, thread
 
 _ACCUMULATES = 2**64 - 1  # the number of a node that adds to a weight's gradient
-_LABELS = "layerclock"
 
 
 def install(undo: ExitStack) -> None:
@@ -41,8 +40,6 @@ def _run_backward(original: Function, roots: Any, /, *args: Any, **kwargs: Any) 
 
 
 class _Pass:
-    has_labelled = False
-
     def __init__(self) -> None:
         self._handles: list[Any] = []
         self._walkers: list[Walker] = []  # those that follow the nodes
@@ -75,7 +72,7 @@ class _Pass:
         starts = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]
         marks = {
             node: [_mark_of(walker, node, number) for walker in self._walkers]
-            for node in self._new_nodes(starts)
+            for node in node_labels.nodes_behind(starts, self._seen)
             if (number := private_torch.number_of(node)) != _ACCUMULATES
         }
         if not (create_graph or any(map(any, marks.values()))):
@@ -103,14 +100,6 @@ class _Pass:
             self._returns.append(lambda _: walker.go_back(spot, call))
             self._walkers.append(walker)
 
-    def _new_nodes(self, starts: Iterable[Any]) -> Iterator[Any]:
-        unvisited = list(starts)
-        while unvisited:
-            if (node := unvisited.pop()) is not None and node not in self._seen:
-                self._seen.add(node)
-                yield node
-                unvisited += [earlier for earlier, _ in node.next_functions]
-
     def _before_node(self, marks: Sequence[Mark | None], _: Any) -> None:
         """On a GPU this runs in the engine's own thread, where a checkpoint calls modules too."""
         thread.walkers = self._everyone
@@ -125,15 +114,14 @@ class _Pass:
             walker.follow_to("reduce" if walker.session.waits_for_ranks else "backward")
 
     def _label_new_nodes(self, gradients: Sequence[Any], _: Any) -> None:
-        """For a second derivative. Their numbers may be another thread's, and would mislead."""
-        _Pass.has_labelled = True
+        """For a second derivative."""
         labels = {
             walker.session.journal.channel: walker.spot
             and Mark(walker.spot, walker.call, walker.device)
             for walker in self._everyone
         }
-        for node in self._new_nodes(each.grad_fn for each in gradients if each is not None):
-            node.metadata[_LABELS] = labels
+        ends = (each.grad_fn for each in gradients if each is not None)
+        node_labels.label(node_labels.nodes_behind(ends, self._seen), labels)
 
 
 def _only_computes(node: Any, mark: Mark) -> bool:
@@ -142,7 +130,6 @@ def _only_computes(node: Any, mark: Mark) -> bool:
 
 
 def _mark_of(walker: Walker, node: Any, number: int) -> Mark | None:
-    if _Pass.has_labelled and _LABELS in node.metadata:  # asking gives the node a dict
-        labels: dict[int, Mark | None] = node.metadata[_LABELS]
+    if (labels := node_labels.labels_of(node)) is not None:
         return labels.get(walker.session.journal.channel)
     return walker.session.own.trail.mark_of(number)

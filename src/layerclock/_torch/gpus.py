@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from layerclock import _core
 from layerclock._errors import LayerclockError
 from layerclock._results.streams import SharedStream
-from layerclock._torch.private_torch import raw_stream
+from layerclock._torch.private_torch import number_of, raw_stream
 
 stream_names: dict[int, str] = {}
 _streams: dict[tuple[int, int], SharedStream] = {}
@@ -18,6 +19,13 @@ _streams: dict[tuple[int, int], SharedStream] = {}
 
 def gpu_of(value: Any) -> int | None:
     return value.get_device() if isinstance(value, torch.Tensor) and value.is_cuda else None
+
+
+def gpu_that_made(outputs: Sequence[Any]) -> int | None:
+    """That of the newest of a module's outputs, since others may be inputs that it hands on."""
+    if len(outputs) > 1 and len({each.get_device() for each in outputs}) > 1:
+        outputs = sorted(outputs, key=lambda t: -number_of(t.grad_fn) if t.grad_fn else 1)
+    return next((each.get_device() for each in outputs if each.is_cuda), None)
 
 
 def home_of(model: Any, batch: Any = None) -> int | None:

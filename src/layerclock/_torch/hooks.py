@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 
 from layerclock._patching import Function, replace
 from layerclock._results.sites import Phase
-from layerclock._torch import anatomy, private_torch, shortcuts
+from layerclock._torch import anatomy, private_torch, shortcuts, worker_threads
 from layerclock._torch.private_torch import compiler_is_watching, is_tracing
 from layerclock._torch.walker import REGION_CALL, Session, Walker, sessions, tensors_in, thread
 
@@ -58,7 +58,7 @@ def _call(original: Function, module: Any, args: Any, kwargs: Any) -> Any:
     if isinstance(module, DistributedDataParallel) and (session := sessions.get(id(module.module))):
         session.waits_for_ranks = True
     if not thread.walkers:
-        return original(module, *args, **kwargs)
+        return worker_threads.call(original, module, args, kwargs)
     if isinstance(module, private_torch.Loss):
         with _in_phase("loss"):
             return _call_inside(original, module, args, kwargs, None)

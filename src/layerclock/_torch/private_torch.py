@@ -66,6 +66,11 @@ def wrapped_by_compile(module: Any) -> Any:
     return vars(module).get("_modules", {}).get("_orig_mod")
 
 
+def is_replica(module: Any) -> bool:
+    """Whether it is one of the copies that `DataParallel` makes for each call."""
+    return "_is_replica" in vars(module)
+
+
 def is_compiled(module: Any) -> bool:
     in_place = getattr(module, "_compiled_call_impl", None) is not None
     return in_place or wrapped_by_compile(module) is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import threading
@@ -47,6 +48,7 @@ class Session(Recording):
         self.top = Spot(self, Site("other"))
         self.own = _Own()
         self.calls = 0
+        self.in_step: set[Walker] = set()  # of all threads
         self.encrypted: Runs | None = None  # once Concrete ML has compiled the model
         self.waits_for_ranks = isinstance(model, torch.nn.parallel.DistributedDataParallel)
 
@@ -166,7 +168,7 @@ class Walker:
             return
         if output is not None and (branch := self.spot.caller) and not self.spot.site.backward:
             branch.saw_output(output_shape_of(output))
-        if (gpu := gpus.gpu_of(output)) is not None:  # the marker closes the work that made it
+        if (gpu := gpus.gpu_that_made(tensors_in(output))) is not None:  # the marker closes that
             self.device = gpu
         self._go(outer, outer.staying)
 
@@ -218,12 +220,14 @@ class Walker:
         finally:
             self.spot = self.call = self._lap = None
             thread.walkers = tuple(each for each in thread.walkers if each is not self)
+            self.session.in_step.discard(self)
             while self._held:
                 self._held.pop().release(self.lane)
 
     def _join(self) -> None:
         if self not in thread.walkers:
             thread.walkers += (self,)
+            self.session.in_step.add(self)
 
     def _go(self, spot: Spot, stamps: Sequence[int]) -> None:
         self.spot = spot
@@ -241,8 +245,7 @@ class Walker:
                 sampler.repeat()
             elif measured and not failed:
                 self._write(self._stamps([(Signal.LAP_END, lap_tag(sampler.loop, timed))]))
-        if journal.collection_is_due():
-            journal.collect()
+        journal.collect_if_due()
 
     def _take_turn(self, loop: str, mode: Mode | None, batch: Any) -> bool:
         """Find the step's device, and say whether the step is timed."""
@@ -292,6 +295,8 @@ def output_shape_of(output: Any) -> Any:
 def tensors_in(value: Any, depth: int = 3) -> list[Any]:
     if isinstance(value, torch.Tensor):
         return [value]
+    if dataclasses.is_dataclass(value) and not isinstance(value, dict | type):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     parts = value.values() if isinstance(value, dict) else value
     if not (depth and isinstance(value, dict | list | tuple)):
         return []

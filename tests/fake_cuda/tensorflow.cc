@@ -11,30 +11,11 @@ using namespace fake;
 
 namespace {
 
-constexpr size_t kMemory = size_t{2} << 30;
-constexpr int kMajor = 8, kMinor = 0, kVersion = 12090;
+constexpr int kVersion = 12090;
 
 using Any = void*;
 
-// A matrix product takes a millisecond. All other kernels take no time.
-CUresult Multiply(CUstream stream) {
-  Spend(stream, 1'000'000);
-  return CUDA_SUCCESS;
-}
-
-CUresult Copy(const char* kind, void* to, const void* from, size_t bytes) {
-  const Call call(kind);
-  std::memmove(to, from, bytes);
-  return CUDA_SUCCESS;
-}
-
 void* Host(CUdeviceptr pointer) { return reinterpret_cast<void*>(pointer); }
-
-template <typename Place, typename Value>
-CUresult Give(Place* place, Value value) {
-  *place = value;
-  return CUDA_SUCCESS;
-}
 
 template <typename Place, typename Value>
 cudaError_t GiveFromRuntime(Place* place, Value value) {
@@ -45,27 +26,6 @@ cudaError_t GiveFromRuntime(Place* place, Value value) {
 template <typename Pointer>
 Pointer Handle() {
   return static_cast<Pointer>(std::malloc(1));
-}
-
-int Attribute(int attribute) {
-  switch (attribute) {
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
-      return kMajor;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
-      return kMinor;
-    case CU_DEVICE_ATTRIBUTE_WARP_SIZE:
-      return 32;
-    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
-      return 108;
-    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
-      return 1024;
-    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR:
-      return 2048;
-    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X:
-      return INT32_MAX;
-    default:
-      return 65535;
-  }
 }
 
 }  // namespace
@@ -94,10 +54,6 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice) {
 CUresult cuDeviceGetPCIBusId(char* id, int size, CUdevice device) {
   std::snprintf(id, size, "0000:f%d:00.0", device);
   return CUDA_SUCCESS;
-}
-
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
-  return Give(context, PrimaryContext(device));
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
@@ -133,15 +89,9 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
 
 // Streams and memory
 
-CUresult cuStreamCreate(CUstream* stream, unsigned) {
-  return Give(stream, new CUstream_st{CurrentContext()});
-}
-
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
   return cuStreamCreate(stream, flags);
 }
-
-CUresult cuStreamWaitEvent(CUstream, CUevent, unsigned) { return Call("stream wait").result; }
 
 CUresult cuLaunchHostFunc(CUstream, CUhostFn function, void* data) {
   function(data);
@@ -168,20 +118,20 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdev
 }
 
 CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext, CUdeviceptr from, CUcontext, size_t bytes,
-                           CUstream) {
-  return Copy("copy between devices", Host(to), Host(from), bytes);
+                           CUstream stream) {
+  return Copy("copy between devices", Host(to), Host(from), bytes, stream);
 }
 
-CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream) {
-  return Copy("copy to device", Host(to), from, bytes);
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  return Copy("copy to device", Host(to), from, bytes, stream);
 }
 
-CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream) {
-  return Copy("copy to host", to, Host(from), bytes);
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return Copy("copy to host", to, Host(from), bytes, stream);
 }
 
-CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream) {
-  return Copy("copy on device", Host(to), Host(from), bytes);
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return Copy("copy on device", Host(to), Host(from), bytes, stream);
 }
 
 // Kernels
