@@ -1,6 +1,7 @@
 """Misuse gets a clear error, and no fault ends or changes training."""
 
 import sys
+import threading
 
 import keras
 import numpy as np
@@ -10,6 +11,7 @@ from support import COMPILE, X, Y, fit, nested_model, same_as_twin, steps
 
 import layerclock
 from layerclock import LayerclockError, UnknownNameError, _core
+from layerclock._results import journal
 from layerclock._tensorflow import cursor, private_keras, twins
 from layerclock._tensorflow.weave import edges
 
@@ -247,3 +249,14 @@ def test_lost_records_are_counted_and_their_step_left_out():
     assert steps(profile) == 3
     assert profile.dropped > 0
     assert "Records were lost" in str(profile)
+
+
+def test_a_step_does_not_wait_for_another_threads_report(monkeypatch):
+    monkeypatch.setattr(journal, "collection_is_due", lambda: True)
+    model = layerclock.instrument(nested_model("eager"))
+    training = threading.Thread(target=model, args=[X])
+    with journal._lock:  # as a report holds it while it copies the history
+        training.start()
+        training.join(timeout=60)
+        assert not training.is_alive()
+    assert layerclock.report(model)["head"].forward.count == 1

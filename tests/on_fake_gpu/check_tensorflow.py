@@ -1,8 +1,11 @@
 """TensorFlow and XLA on the make-believe GPUs, where a matrix product takes exactly 1 ms."""
 
 import threading
+from contextlib import ExitStack
+from functools import partial
 
 import keras
+import numpy as np
 import pytest
 import script
 import tensorflow as tf
@@ -13,6 +16,7 @@ from tensorflow.python.framework import kernels
 
 import layerclock
 from layerclock import _core
+from layerclock._results import streams
 from layerclock._tensorflow import gpus, op_library
 from layerclock._tensorflow.session import sessions
 
@@ -173,6 +177,67 @@ def test_markers_neither_synchronise_nor_move_tensors(build, execution):
     assert traffic(layerclock.instrument) == traffic(lambda model: model)
 
 
+IMAGES = np.ones((800, 250), "float32")  # at 10 ns a byte, a batch of 200 takes 2 ms to copy
+
+
+def by_fit(model, _):
+    model.fit(IMAGES, IMAGES[:, :125], batch_size=200, verbose=0)
+
+
+def by_own_loop(model, execution, fetch_inside=False, convert=lambda x: x):
+    batches = iter(tf.data.Dataset.from_tensor_slices(IMAGES).batch(200))
+    step = as_step(lambda x: model(next(batches) if fetch_inside else x), execution)
+    for _ in range(4):
+        with layerclock.step():
+            step(None if fetch_inside else convert(next(batches)))
+
+
+@pytest.mark.parametrize(
+    ("run", "execution", "copy"),
+    [
+        *((by_fit, each, 3) for each in COMPILE),  # the targets take 1 ms
+        *((by_own_loop, each, 2) for each in COMPILE),
+        *((partial(by_own_loop, convert=np.asarray), each, 2) for each in COMPILE),
+        (partial(by_own_loop, fetch_inside=True), "graph", 2),
+    ],
+)
+def test_the_one_copy_of_a_batch_to_the_gpu_is_data(run, execution, copy):
+    stack = [layers.Dense(4, name="first"), layers.Dense(125, name="head")]
+    model = keras.Sequential([keras.Input((250,)), *stack])
+    model.compile("sgd", "mse", **COMPILE[execution])
+    layerclock.instrument(model)
+    with script.slow_copies(10):
+        run(model, execution)
+    profile = layerclock.report(model)
+    products = 2 + (3 if run is by_fit else 0)
+    found = [each.median * 1e3 for each in (profile.phases.data, profile["first"].forward)]
+    assert found == pytest.approx([copy, 1], abs=0.01)
+    assert profile.step.median * 1e3 == pytest.approx(copy + products, abs=0.01)
+
+
+def test_a_compiled_module_copies_its_batch_only_once():
+    class Compiled(tf.Module):
+        @tf.function
+        def __call__(self, x):
+            return tf.matmul(x, x, transpose_b=True)
+
+    model = layerclock.instrument(Compiled())
+    with script.slow_copies(10):
+        by_own_loop(model, "eager")
+    assert layerclock.report(model).step.median * 1e3 == pytest.approx(2 + 1, abs=0.01)
+
+
+def test_a_batch_that_only_the_cpu_reads_is_not_copied():
+    def shrink(x):
+        with tf.device("CPU:0"):
+            return x[:4, :4]
+
+    model = keras.Sequential([keras.Input((250,)), layers.Lambda(shrink), layers.Dense(4)])
+    with script.slow_copies(10):
+        by_own_loop(layerclock.instrument(model), "graph")
+    assert layerclock.report(model).step.median * 1e3 == pytest.approx(1, abs=0.01)
+
+
 def test_the_token_is_not_fetched_from_a_compiled_call_inside_a_graph():
     def copies(prepare):
         model = prepare(dense_model("xla"))
@@ -213,6 +278,19 @@ def test_a_layer_on_a_second_gpu_is_closed_by_a_marker_there(execution):
     closers = [found[f"forward {name}"] for name in ("before", "placed", "after")]
     assert closers == [{"GPU:0"}, {"GPU:1"}, {"GPU:0"}]
     assert layerclock.report(model).device == "GPU:0+GPU:1"
+
+
+@pytest.mark.parametrize("execution", ["eager", "graph"])
+def test_a_layer_that_hands_its_input_on_is_closed_where_it_worked(execution):
+    class Both(Placed):
+        def call(self, x):
+            return x, super().call(x)
+
+    x = keras.Input((4,))
+    model = keras.Model(x, layers.Add()(Both("GPU:1")(layers.Dense(4)(x))))
+    model.compile("sgd", "mse", **COMPILE[execution])
+    layerclock.instrument(model)
+    assert closing_devices(model, lambda: train(model))["forward placed"] == {"GPU:1"}
 
 
 @pytest.mark.parametrize(("scope", "clock"), [("GPU:1", "cuda_events"), ("CPU", "steady_clock")])
@@ -293,4 +371,18 @@ def test_training_does_not_wait_for_the_gpu_and_remove_frees_the_events(compiled
     assert layerclock.report(model).step.count == 300
     assert script.count("live events") > 0
     layerclock.remove(model)
+    assert script.count("live events") == 0
+
+
+def test_removing_the_last_model_leaves_the_events_of_another_framework():
+    model, stream = layerclock.instrument(dense_model("graph")), script.Stream()
+    with ExitStack() as another_framework:
+        streams.use_events(another_framework)
+        train(model)
+        start = _core.position()
+        with stream.held():
+            stream.spend(script.MILLISECOND)
+            _core.write([0, 0, 0], 1, _core.stream_number(stream.handle))
+            layerclock.remove(model)
+        assert _core.harvest(start)[0]["fault"].tolist() == [0]
     assert script.count("live events") == 0

@@ -17,7 +17,9 @@ from layerclock._torch import gpus
 def test_on_a_fake_gpu(tmp_path):
     if not (torch.version.cuda or "").startswith("13."):
         pytest.skip("the stand-in is written for PyTorch's CUDA 13 builds")
-    nvidia, triton = (find_spec(name).submodule_search_locations[0] for name in ("nvidia", "triton"))
+    nvidia, triton = (
+        find_spec(name).submodule_search_locations[0] for name in ("nvidia", "triton")
+    )
     # The runtime's headers include the compiler's, which only Triton brings along.
     includes = [Path(nvidia, "cu13/include"), Path(triton, "backends/nvidia/include")]
     environment = fake_gpu.build(tmp_path, "pytorch", includes)

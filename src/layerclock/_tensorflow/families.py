@@ -15,13 +15,16 @@ from layerclock._tensorflow.cursor import EagerCursor
 from layerclock._tensorflow.frames import Kind
 from layerclock._tensorflow.gpus import Gpu
 from layerclock._tensorflow.session import Session, Track, guarded, sessions
-from layerclock._tensorflow.weave.library import Library
+from layerclock._tensorflow.weave.batch_copies import is_copied
+from layerclock._tensorflow.weave.dataflow import size_of
+from layerclock._tensorflow.weave.library import Library, flag
 
 
 @dataclass(eq=False)
 class Twin:
     sessions: tuple[Session, ...]
     homes: dict[Track, Gpu | None]  # empty on a machine without a GPU
+    on_host: tuple[int, ...]  # the positions of the arguments that its graph copies to a GPU
     functions: Sequence[Any] = ()  # its callees, then itself; none where the original must run
     has_run: bool = False
 
@@ -42,6 +45,13 @@ class Family:
             if frame.subject and frame.kind is Kind.LAYER
             if not (frame.backward or frame.recomputed)
         }
+        definition = library.definition(function.name.decode())
+        self.is_compiled = flag(definition, "_XlaMustCompile")
+        self.batch_arguments = [  # those that would be copied to a GPU
+            index
+            for index, tensor in enumerate(private_tf.traced_graph(function).inputs)
+            if is_copied(tensor.dtype, size_of(tensor))
+        ]
         self.twins: dict[Hashable, Twin] = {}
         self.called: tuple[Session, ...] = ()
         self.checked: Session | None = None  # the newest when `called` was worked out

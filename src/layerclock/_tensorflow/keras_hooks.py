@@ -13,7 +13,7 @@ from typing import Any
 
 from layerclock._patching import Function, patch, wrap
 from layerclock._results.sites import MODES, Mode
-from layerclock._tensorflow import flavours
+from layerclock._tensorflow import batch_copies, flavours
 from layerclock._tensorflow.cursor import EagerCursor, current_cursor
 from layerclock._tensorflow.flavour import Flavour
 from layerclock._tensorflow.frames import Frame, Kind
@@ -116,6 +116,8 @@ def _step(model: weakref.ref[Any], original: Function, data: Any) -> Any:
             return original(data)
     if cursor.visit is session.untimed_visit:
         return original(data)
+    if cursor.standings and model().run_eagerly:  # type: ignore[union-attr]
+        batch_copies.wait_for(data, session)
     facts = {"input_shape": first_shape(data)}
     return call_inside(session, cursor, Kind.STEP, facts, original, (data,), {})
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -19,7 +20,7 @@ from tensorflow.python.eager.polymorphic_function.atomic_function import (
     AtomicFunction,
     InterpolateRuntimeError,
 )
-from tensorflow.python.framework import op_def_registry, ops
+from tensorflow.python.framework import constant_op, kernels, op_def_registry, ops
 from tensorflow.python.framework.errors import OpError
 from tensorflow.python.ops import (
     gen_math_ops,
@@ -43,6 +44,7 @@ profiler_is_recording: Callable[[], bool] = (
     trace.enabled if callable(trace.enabled) else lambda: trace.enabled
 )
 tape_is_active = tape_record.could_possibly_record
+off_the_tape = tape_record.stop_recording
 
 # Gradients
 
@@ -115,6 +117,11 @@ def data_methods() -> list[tuple[type, str]]:
     iterators = (OwnedIterator, input_lib.DistributedIteratorBase)
     names = ("__next__", "get_next", "get_next_as_optional")
     return [(iterator, name) for iterator in iterators for name in names]
+
+
+def hook_conversions(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, value, ...)` makes an eager tensor of `value`, on a GPU if there is one."""
+    patch(undo, constant_op, "convert_to_eager_tensor", hook)
 
 
 def reduce_methods() -> list[tuple[type, str]]:
@@ -192,6 +199,12 @@ def op_index(op: Any) -> int:
 
 def op_signature(op_type: str) -> Any:
     return op_def_registry.get(op_type) or function_def(op_type).signature
+
+
+@cache
+def runs_on_gpu(op_type: str) -> bool:
+    registered = kernels.get_registered_kernels_for_op(op_type).kernel
+    return any(each.device_type in ("GPU", "DEFAULT") for each in registered)
 
 
 def function_def(name: str) -> Any:

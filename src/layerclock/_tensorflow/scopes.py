@@ -9,9 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from layerclock._results.sites import Shape, Signal
-from layerclock._tensorflow import flavours, op_labels, private_tf
+from layerclock._tensorflow import batch_copies, flavours, op_labels, private_tf
 from layerclock._tensorflow.cursor import EagerCursor, current_cursor, eager_cursor
-from layerclock._tensorflow.frames import Frame, Kind, Visit
+from layerclock._tensorflow.frames import Frame, Kind, Place, Visit
 from layerclock._tensorflow.session import guarded, sessions
 from layerclock._tensorflow.turns import Turns, mode_by_tape
 
@@ -152,11 +152,21 @@ def _frame_for(layer: Any, args: Any, kwargs: Any) -> Frame | None:
         return None
     frame = Frame(Kind.LAYER, weakref.ref(layer), recomputed=bool(cursor.within))
     if session is not None:
+        if isinstance(cursor, EagerCursor) and _reads_batch_eagerly(layer, cursor.visit.place):
+            batch_copies.wait_for((args, kwargs), session)
         frame.input_shape = first_shape((args, kwargs))
         cursor.last_model = eager_cursor().last_model = frame.subject
         while cursor.early_regions:
             cursor.early_regions.pop().subject = frame.subject
     return frame
+
+
+def _reads_batch_eagerly(model: Any, place: Place) -> bool:
+    """False too where the batch is not this call's to fetch, as under Keras's own loops."""
+    body = getattr(model, "call", model.__call__)
+    return not isinstance(body, private_tf.TfFunction) and not any(
+        frame.kind in (Kind.RUN, Kind.UNTIMED) for frame in place
+    )
 
 
 @guarded

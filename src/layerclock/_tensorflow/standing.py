@@ -72,6 +72,10 @@ def _enter_step(standing: Standing, frame: Frame) -> None:
 def _enter_phase(standing: Standing, phase: Phase) -> None:
     if phase == "reduce":  # waiting for other replicas is no layer's cost
         standing.phase, standing.layers, standing.sealed = phase, (), True
+    elif phase == "data" and not (
+        standing.backward or (standing.caller and standing.caller.parent)
+    ):
+        standing.phase = phase  # the model's own call and the loss convert their NumPy arguments
     elif standing.caller is not None:
         # A gradient that a layer takes inside its call is part of its forward pass.
         standing.sealed = phase == "backward" and not standing.backward

@@ -18,7 +18,7 @@ from layerclock import _core
 from layerclock._errors import gist, log
 from layerclock._patching import Function
 from layerclock._results.sites import EXECUTIONS, Execution, Signal
-from layerclock._tensorflow import families, gpus, op_library, private_tf, turns
+from layerclock._tensorflow import batch_copies, families, gpus, op_library, private_tf, turns
 from layerclock._tensorflow.cursor import EagerCursor, eager_cursor, lend_lane_to_twin
 from layerclock._tensorflow.families import Family, Twin
 from layerclock._tensorflow.frames import Frame, Kind, Place
@@ -90,11 +90,15 @@ def _call(
     place: Place,
 ) -> Any:
     untimed = {session for frame in place for session in frame.untimed}
-    twin = _twin_for(function, family, cursor, place, untimed)
+    twin = _twin_for(function, tensors, family, cursor, place, untimed)
     if twin is None or not twin.functions:
         return original(function, *tensors)
 
     position, off = _core.position(), untimed.issuperset(twin.sessions)
+    if cursor.gpu_pen and family.is_compiled and not off:
+        batch_copies.wait_for([tensors[i] for i in family.batch_arguments], twin.sessions[0])
+    elif twin.on_host and not off:
+        batch_copies.begin_in_graph(cursor)
     token = cursor.off_token if off else cursor.token
     arguments = (function, twin.functions[-1], [*tensors, token], in_original_names)
     try:
@@ -126,7 +130,12 @@ def _call(
 
 @guarded
 def _twin_for(
-    function: Any, family: Family, cursor: EagerCursor, place: Place, untimed: set[Session]
+    function: Any,
+    tensors: Sequence[Any],
+    family: Family,
+    cursor: EagerCursor,
+    place: Place,
+    untimed: set[Session],
 ) -> Twin | None:
     standings = cursor.standings
     if untimed and family.has_seeded_ops:
@@ -140,8 +149,13 @@ def _twin_for(
     if not involved:
         return None
     homes = {t: gpus.home_of(t) for s in involved for t in s.tracks} if cursor.gpu_pen else {}
+    copied_by_graph = (
+        family.batch_arguments if any(homes.values()) and not family.is_compiled else ()
+    )
+    on_host = tuple(i for i in copied_by_graph if batch_copies.is_on_host(tensors[i]))
     key = (
         involved,
+        on_host,
         *homes.values(),
         *(
             (track, at.owner and at.owner.kind, at.step is None, at.payer, at.branch, at.sealed)
@@ -151,7 +165,9 @@ def _twin_for(
     twin = family.twins.get(key)
     if twin is None:
         with _weaving:
-            twin = family.twins.get(key) or _weave(Twin(involved, homes), function, family, place)
+            twin = family.twins.get(key) or _weave(
+                Twin(involved, homes, on_host), function, family, place
+            )
             family.twins[key] = twin
     return twin
 
@@ -159,7 +175,7 @@ def _twin_for(
 def _weave(twin: Twin, function: Any, family: Family, place: Place) -> Twin:
     try:
         machine = Machine(has_gpu=bool(twin.homes), expects_gpu=any(twin.homes.values()))
-        definitions = weave(Library(function), function.name.decode(), place, machine)
+        definitions = weave(Library(function), function.name.decode(), place, machine, twin.on_host)
         if machine.has_gpu:
             nodes = (node for each in definitions for node in each.node_def)
             gpus.name_streams({node.device for node in nodes if node.op == op_library.MARKER})

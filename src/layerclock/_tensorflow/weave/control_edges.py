@@ -28,7 +28,7 @@ class ControlEdges(Edges):
         return [] if node.op in CALLERS else super()._needs(node)
 
     def _connect(self, segment: Segment, first: Sequence[Node], token: Value) -> Value:
-        marker = self._marker(segment, token, (), ())
+        marker = self._marker(segment, token, (), segment.batch)
         marker.proto.attr["_XlaCompile"].b = False  # a cluster would drop its control edges
         marker.after += [self._fence(value) for value in (*self._last_values, *segment.imports)]
         live = self._analysis.live_values

@@ -42,11 +42,15 @@ class Value:
 
     @property
     def size(self) -> float:
-        """Roughly how many elements it has."""
-        if self.tensor is None or self.tensor.shape.rank is None:
-            return math.inf
-        sizes = self.tensor.shape.as_list()
-        return math.prod(_GUESS_FOR_UNKNOWN_SIZE if size is None else size for size in sizes)
+        return size_of(self.tensor)
+
+
+def size_of(tensor: Any) -> float:
+    """Roughly how many elements a traced tensor has."""
+    if tensor is None or tensor.shape.rank is None:
+        return math.inf
+    sizes = tensor.shape.as_list()
+    return math.prod(_GUESS_FOR_UNKNOWN_SIZE if size is None else size for size in sizes)
 
 
 @dataclass(eq=False, slots=True)

@@ -22,6 +22,7 @@ class Segment:
     standings: Standings
     stamps: list[int] = field(default_factory=list)
     imports: list[Value] = field(default_factory=list)  # other replicas' results, to wait for
+    batch: list[Value] = field(default_factory=list)  # whose copy to the GPU is waited for
     nodes: list[Node] = field(default_factory=list)
     device: str = ""  # of the marker
 
@@ -32,20 +33,31 @@ class Segment:
 
 
 def schedule(
-    flow: Dataflow, analysis: Analysis, context: Place, alone: Collection[Node]
+    flow: Dataflow,
+    analysis: Analysis,
+    context: Place,
+    alone: Collection[Node],
+    starts_with_data: bool,
 ) -> list[tuple[Lane, list[Segment]]]:
-    """A lane's last segment is empty, and returns to `context`. Nodes in `alone` share none."""
+    """A lane's last segment is empty, and returns to `context`. Nodes in `alone` share none.
+
+    With `starts_with_data` its first is empty too, and is the wait for the arguments.
+    """
     everything = in_dependency_order(flow.nodes, analysis.working, _reached(flow, analysis))
     items = [item for item in everything if isinstance(item, Waypoint) or item in analysis.working]
     positions = {item: position for position, item in enumerate(items)}
     return [
-        (lane, _cut(lane, context, alone, _imports(lane, analysis, positions)))
+        (lane, _cut(lane, context, alone, _imports(lane, analysis, positions), starts_with_data))
         for lane in divide(items, context)
     ]
 
 
 def _cut(
-    lane: Lane, context: Place, alone: Collection[Node], imports: Mapping[Node, list[Value]]
+    lane: Lane,
+    context: Place,
+    alone: Collection[Node],
+    imports: Mapping[Node, list[Value]],
+    starts_with_data: bool,
 ) -> list[Segment]:
     @cache
     def standings_at(place: Place) -> Standings:
@@ -63,6 +75,9 @@ def _cut(
         if enters:
             note_output(new, place[-1])
 
+    if starts_with_data:
+        move((*context, Frame(Kind.PHASE, phase="data")))
+        segments.append(Segment(segments[-1].standings))
     previous = None
     for item in lane.items:
         if isinstance(item, Waypoint):

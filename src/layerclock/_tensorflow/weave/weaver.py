@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from layerclock._tensorflow.frames import Place, nest
 from layerclock._tensorflow.session import locate
 from layerclock._tensorflow.stamps import stamps_for_move
 from layerclock._tensorflow.weave.analysis import Analysis
+from layerclock._tensorflow.weave.batch_copies import await_batches
 from layerclock._tensorflow.weave.control_edges import ControlEdges, GpuControlEdges
 from layerclock._tensorflow.weave.data_edges import DataEdges
 from layerclock._tensorflow.weave.dataflow import Dataflow, Node, Value
@@ -34,15 +35,18 @@ class Machine(NamedTuple):
     expects_gpu: bool  # for this function's steps
 
 
-def weave(library: Library, name: str, context: Place, machine: Machine) -> list[Any]:
+def weave(
+    library: Library, name: str, context: Place, machine: Machine, on_host: Sequence[int] = ()
+) -> list[Any]:
     """The definitions of a function's twin, callees first. Empty if there is nothing to mark.
 
     The twin takes one more argument, the token, and returns what the function returns.
+    `on_host` has the positions of the arguments that it has to copy to a GPU.
     """
     weaver = _Weaver(library, machine)
     if weaver.has_moves(name, context):
         with _without_garbage_collection():
-            weaver.weave_keeping_results(name, context)
+            weaver.weave_keeping_results(name, context, on_host)
     return weaver.definitions
 
 
@@ -71,9 +75,9 @@ class _Weaver:
             for place in self._library.places(name)
         )
 
-    def weave_keeping_results(self, name: str, context: Place) -> str:
+    def weave_keeping_results(self, name: str, context: Place, on_host: Sequence[int] = ()) -> str:
         """Return the name of a marked copy that returns no token, but waits for its last marker."""
-        definition, token = self._weave(name, context, xla=False, used=None)
+        definition, token = self._weave(name, context, xla=False, used=None, on_host=on_host)
         definition.signature.control_output.append(_TOKEN)
         definition.control_ret[_TOKEN] = token.ref.partition(":")[0]
         return str(definition.signature.name)
@@ -85,18 +89,20 @@ class _Weaver:
         xla: bool,
         used: Collection[int] | None,
         takes_token: bool = True,
+        on_host: Sequence[int] = (),
     ) -> tuple[Any, Value]:
         """Return the marked copy of a function, and the token that leaves its last marker."""
         flow = Dataflow(self._library, name, context, xla)
         analysis = Analysis(flow, self._library, used)
         marked_inside = {node for node in analysis.working if self._calls_layers(node)}
-        lanes = schedule(flow, analysis, context, marked_inside)
+        batch = [flow.arguments[index] for index in on_host]
+        lanes = schedule(flow, analysis, context, marked_inside, starts_with_data=bool(batch))
         first_token = Value(_TOKEN, _TOKEN_TYPE) if takes_token else flow.constant(_core.LENT_LANE)
         last_tokens = []
         if len(lanes) > 1 and any(replica_frame(node.place) is None for node in marked_inside):
             raise ValueError("it calls strategy.run both directly and in a loop or branch")
         for lane, segments in lanes:
-            edges = self._edges(flow, analysis, segments, lane.device)
+            edges = self._edges(flow, analysis, segments, lane.device, batch)
             token = first_token
             for segment in segments:
                 token = edges.open(segment, token)
@@ -113,13 +119,19 @@ class _Weaver:
         return self._add(flow.definition(), takes_token), token
 
     def _edges(
-        self, flow: Dataflow, analysis: Analysis, segments: list[Segment], device: str
+        self,
+        flow: Dataflow,
+        analysis: Analysis,
+        segments: list[Segment],
+        device: str,
+        batch: list[Value],
     ) -> Edges:
         if flow.xla:
             return DataEdges(flow, analysis, segments)
         if not self._machine.has_gpu:
             return ControlEdges(flow, analysis)
         place_markers(segments, device)
+        await_batches(segments, analysis, batch, device)
         return GpuControlEdges(flow, analysis)
 
     def _is_compiled(self, node: Node) -> bool:
