@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 import subprocess
 import sys
 import weakref
@@ -65,6 +66,41 @@ def test_artefacts_load_where_layerclock_is_not_installed(tmp_path):
         assert b"layerclock" not in file.read_bytes().lower(), file
     subprocess.run([sys.executable, "-c", LOAD_WITHOUT_LAYERCLOCK], cwd=tmp_path, check=True)
     assert layerclock.report(model).step.count == 3
+
+
+class Marked(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = keras.layers.Dense(1)
+
+    def call(self, x):
+        return tf.tanh(layerclock.mark(self.dense(layerclock.mark(x, "stage_1")), "stage_2"))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_marks_leave_nothing_in_what_is_exported(tmp_path):
+    model = layerclock.instrument(Marked())
+    model.compile("sgd", "mse")
+    fit(model)
+
+    @tf.function(input_signature=[tf.TensorSpec((None, 4))])
+    def with_gradient(x):
+        y = model(x)
+        return y, tf.gradients(y, x)[0]
+
+    expected, traced = with_gradient(X), with_gradient.get_concrete_function()
+    module = tf.Module()
+    module.weights, module.run = [weight.value for weight in model.weights], traced
+    tf.saved_model.save(module, str(tmp_path / "module"))
+    model.export(str(tmp_path / "exported"), verbose=False)
+    lite = tf.lite.TFLiteConverter.from_concrete_functions([traced], module).convert()
+    (tmp_path / "model.tflite").write_bytes(lite)
+
+    for file in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
+        assert not re.search(b"(?i)layerclock|stage_", file.read_bytes()), file
+    actual = tf.saved_model.load(str(tmp_path / "module")).run(X)
+    for got, wanted in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("duplicate", [keras.models.clone_model, copy.deepcopy])

@@ -52,8 +52,8 @@ def test_the_op_is_an_identity_that_records(execution):
     source = EXECUTIONS.index("xla" if execution == "xla" else "graph")
     compiled = [(CHANNEL, _core.WARM_UP_SITE, 0, 0, source)] if execution == "xla" else []
     assert [r[1:6] for r in _core.read(start)[0].tolist()] == [
-        *compiled,
-        (CHANNEL, 3, 4, 9, source),
+        *compiled * 2,
+        *[(CHANNEL, 3, 4, 9, source)] * 2,  # the second is its gradient
     ]
 
 

@@ -28,6 +28,7 @@ namespace tf = tensorflow;
 
 // Writes `stamps` once all its inputs are ready, then hands on the token and `passed` unchanged.
 // The token orders the markers of a step. Its value is the lane that their records go to.
+// Its gradient is registered in `op_library.py`.
 REGISTER_OP("LayerclockMark")
     .Input("token: int32")
     .Input("passed: Tpassed")
@@ -37,6 +38,7 @@ REGISTER_OP("LayerclockMark")
     .Attr("Tpassed: list(type) >= 0")
     .Attr("Tawaited: list(type) >= 0")
     .Attr("stamps: list(int) >= 0")
+    .Attr("eager: bool = false")
     .SetIsStateful()
     .SetShapeFn([](tf::shape_inference::InferenceContext* context) {
       tf::shape_inference::ShapeHandle token;
@@ -58,13 +60,14 @@ class MarkKernel : public tf::OpKernel {
  public:
   explicit MarkKernel(tf::OpKernelConstruction* context) : OpKernel(context) {
     OP_REQUIRES_OK(context, GetStamps(context, &stamps_));
+    OP_REQUIRES_OK(context, context->GetAttr("eager", &eager_));
   }
 
   void Compute(tf::OpKernelContext* context) override {
     const tf::Tensor& token = context->input(0);
     OP_REQUIRES(context, token.dims() == 0, absl::InvalidArgumentError("token must be a scalar"));
     const Stamps stamps{stamps_.data(), stamps_.size() / kStampSize, token.scalar<int32_t>()(),
-                        kGraph};
+                        eager_ ? kEager : kGraph};
     if constexpr (on_gpu) {
       const tf::DeviceContext* chosen = context->op_device_context();
       const auto* stream = chosen ? chosen->stream()
@@ -81,11 +84,12 @@ class MarkKernel : public tf::OpKernel {
 
  private:
   std::vector<int32_t> stamps_;
+  bool eager_;
 };
 
 REGISTER_KERNEL_BUILDER(Name("LayerclockMark").Device(tf::DEVICE_CPU), MarkKernel<false>);
 
-// Outside XLA a twin passes no tensor through a marker, so the token is all that has to be placed.
+// Outside XLA a marker is given only tensors that ops read from device memory, and the token.
 REGISTER_KERNEL_BUILDER(
     Name("LayerclockMark").Device(tf::DEVICE_GPU).HostMemory("token").HostMemory("next_token"),
     MarkKernel<true>);

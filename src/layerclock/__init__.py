@@ -8,7 +8,17 @@
 from typing import TYPE_CHECKING, Any
 
 from layerclock._adapters import callback_class as _callback_class
-from layerclock._api import compare, instrument, profiling, region, remove, report, reset, step
+from layerclock._api import (
+    compare,
+    instrument,
+    mark,
+    profiling,
+    region,
+    remove,
+    report,
+    reset,
+    step,
+)
 from layerclock._errors import LayerclockError, UnknownNameError
 from layerclock._files.loading import load
 from layerclock._probes import ops, sweep, time_layer
@@ -39,6 +49,7 @@ __all__ = [
     "compare",
     "instrument",
     "load",
+    "mark",
     "merge",
     "ops",
     "profiling",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any, Protocol
 
 from layerclock._errors import optional_import, unsupported_versions
@@ -92,5 +93,8 @@ def require_tensorflow_model(model: object, purpose: str) -> None:
 
 def open_scopes(region: str | None) -> list[AbstractContextManager[object]]:
     """The block of a region, or with None, of a step, for each framework that has been timed."""
-    adapters = filter(None, map(sys.modules.get, (_TENSORFLOW_ADAPTER, _TORCH_ADAPTER)))
-    return [adapter.open_scope(region) for adapter in adapters]
+    return [adapter.open_scope(region) for adapter in loaded_adapters()]
+
+
+def loaded_adapters() -> list[ModuleType]:
+    return list(filter(None, map(sys.modules.get, (_TENSORFLOW_ADAPTER, _TORCH_ADAPTER))))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from layerclock._adapters import adapter_for, open_scopes
+from layerclock._adapters import adapter_for, loaded_adapters, open_scopes
 from layerclock._files.loading import load
 from layerclock._results import comparison
 from layerclock._results.comparison import Comparison
@@ -17,6 +17,7 @@ from layerclock._results.sites import MODES, Mode
 from layerclock._watch import Watch
 
 Model = TypeVar("Model")
+Tensors = TypeVar("Tensors")
 
 
 def instrument(
@@ -137,11 +138,35 @@ class region(_Scope):
     """Time a `with` block of your own code, and its gradient, as a row called `name`."""
 
     def __init__(self, name: str) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f"A region needs a name, as in region('augment'), not {name!r}.")
-        if not name or "/" in name:
-            raise ValueError(
-                f"{name!r} cannot name a region. Use a name without '/', which separates a path."
-            )
+        _check_name(name, "region", "region('augment')")
         super().__init__()
         self._region = name
+
+
+def mark(x: Tensors, name: str) -> Tensors:
+    """Start a stage of a TensorFlow layer's call, and return `x` to go on computing with.
+
+    What is computed from here to the next mark, or to the end of the layer, is a child row `name`,
+    forward and backward. While no model is instrumented, this returns `x` itself.
+
+    Args:
+        x: The tensor that the stage starts from, or a list, tuple or dict of them.
+        name: The name of its row.
+    """
+    _check_name(name, "stage", "mark(x, 'attention')")
+    for adapter in loaded_adapters():
+        x = adapter.mark(x, name)
+    return x
+
+
+mark.autograph_info__ = None  # type: ignore[attr-defined]  # so that AutoGraph leaves it alone
+
+
+def _check_name(name: object, kind: str, example: str) -> None:
+    if not isinstance(name, str):
+        given = repr(name) if name is None else f"a {type(name).__name__}"
+        raise TypeError(f"A {kind} needs a name, as in {example}, not {given}.")
+    if not name or "/" in name:
+        raise ValueError(
+            f"{name!r} cannot name a {kind}. Use a name without '/', which separates a path."
+        )

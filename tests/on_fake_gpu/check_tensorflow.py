@@ -118,6 +118,31 @@ def test_own_loop(execution):
     assert milliseconds(layerclock.report(model)) == PRODUCTS
 
 
+def test_stages_hold_their_own_kernels_and_marks_move_no_tensor(execution):
+    class Staged(keras.Layer):
+        def build(self, _):
+            self.first, self.second = self.add_weight((4, 4)), self.add_weight((4, 4))
+
+        def call(self, x):
+            x = tf.tanh(layerclock.mark(x, "a") @ self.first)
+            x, _ = layerclock.mark((x, tf.shape(x)), "b")
+            return tf.tanh(x @ self.second) @ self.second
+
+    def traffic():
+        train(model)
+        kinds = ["synchronise", "copy to host", "copy to device", "copy between devices"]
+        before = list(map(script.count, kinds))
+        train(model)
+        return [script.count(kind) - n for kind, n in zip(kinds, before, strict=True)]
+
+    model = around(Staged(name="block"), execution)
+    untouched = traffic()
+    layerclock.instrument(model)
+    assert traffic() == untouched
+    found = milliseconds(layerclock.report(model))
+    assert [found[path] for path in ("block", "block/a", "block/b")] == [(3, 6), (1, 2), (2, 4)]
+
+
 def test_sampled_steps_are_compared_on_the_gpus_clock(execution):
     model = layerclock.instrument(dense_model(execution), every=3)
     model.fit(X, Y, batch_size=2, epochs=4, verbose=0)

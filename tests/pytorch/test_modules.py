@@ -477,3 +477,13 @@ def test_no_tensorflow_is_loaded():
         "assert not {'tensorflow', 'keras', 'fastai'} & set(sys.modules)"
     )
     assert b"ReLU" in subprocess.check_output([sys.executable, "-c", code])
+
+
+def test_mark_hands_a_tensor_back_and_points_to_region(complaints):
+    class Marked(nn.Linear):
+        def forward(self, x):
+            assert layerclock.mark(x, "product") is x
+            return super().forward(x)
+
+    layerclock.instrument(Marked(2, 2))(torch.ones(1, 2))
+    assert "with layerclock.region('product')" in complaints.pop()

@@ -30,6 +30,7 @@ from layerclock._tensorflow import (
     op_library,
     phase_hooks,
     replica_hooks,
+    stages,
     twins,
 )
 from layerclock._tensorflow.cursor import eager_cursor
@@ -166,6 +167,10 @@ def open_scope(region: str | None) -> Inside:
     if not sessions:
         return Inside(None)
     return StepStart(Frame(Kind.GROUP)) if region is None else Region(region)
+
+
+def mark(x: Any, name: str) -> Any:
+    return stages.mark(x, name) if sessions else x
 
 
 def is_built(model: Any) -> bool:

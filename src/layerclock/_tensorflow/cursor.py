@@ -8,13 +8,14 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from layerclock import _core
 from layerclock._results import journal
-from layerclock._tensorflow import gpus, private_tf, profiler_spans
+from layerclock._tensorflow import gpus, op_library, private_tf, profiler_spans
 from layerclock._tensorflow.frames import NOWHERE, Frame, Visit
 from layerclock._tensorflow.session import Session, Standings, guarded, locate, note_output
 from layerclock._tensorflow.stamps import Stamps, stamps_for_move
@@ -30,10 +31,15 @@ class Cursor:
         self.visit = NOWHERE
         self.within: tuple[int, ...] = ()  # what the order of a new visit starts with
         self.backward_pass: BackwardPass | None = None  # set between gradient functions
+        self.differentiating: BackwardPass | None = None  # set within one
         self.last_model: weakref.ref[Any] | None = None
         self.early_regions: list[Frame] = []  # those before the first call of a model
 
     def move(self, visit: Visit, failed: bool = False) -> None:
+        raise NotImplementedError
+
+    def move_through(self, visit: Visit, tensors: list[Any]) -> list[Any]:
+        """Move by a marker op that `tensors` pass through, and return them as they leave it."""
         raise NotImplementedError
 
     def produced(self, visit: Visit, results: list[Any]) -> None:
@@ -67,11 +73,28 @@ class EagerCursor(Cursor):
 
     @guarded
     def move(self, visit: Visit, failed: bool = False) -> None:
+        self.write(self._arrive(visit, failed))
+        self.collect_if_between_steps()
+
+    def move_through(self, visit: Visit, tensors: list[Any]) -> list[Any]:
+        stamps, outputs = self._arrive(visit), []
+        if self.gpu_pen:
+            self.gpu_pen.follow(tensors)
+            if not self.gpu_pen.would_write_on(tensors[0].device, stamps):
+                self.write(stamps)  # rather than move the tensor
+                stamps = {}
+        unwritten = list(chain(*stamps.values()))
+        for tensor in tensors:
+            with tf.device(tensor.device):
+                outputs += op_library.mark(self.token, unwritten, [tensor], eager=True)[1]
+            unwritten = []
+        return outputs
+
+    def _arrive(self, visit: Visit, failed: bool = False) -> Stamps:
         self.visit = visit
         old, self.standings = self.standings, locate(visit.place)
         entered = visit.place[-1] if visit.enters else None
-        self.write(stamps_for_move(old, self.standings, entered, failed))
-        self.collect_if_between_steps()
+        return stamps_for_move(old, self.standings, entered, failed)
 
     def write(self, stamps: Stamps) -> None:
         """Those of the move that has just been made."""
@@ -124,6 +147,11 @@ class GraphCursor(Cursor):
     def move(self, visit: Visit, failed: bool = False) -> None:
         self.visit = visit
         self.labels.add(private_tf.op_count(self._graph()), visit)
+
+    def move_through(self, visit: Visit, tensors: list[Any]) -> list[Any]:
+        """This graph may be exported, so only its instrumented copy gets the op itself."""
+        self.move(visit)
+        return [tf.identity(tensor) for tensor in tensors]
 
     def produced(self, visit: Visit, results: list[Any]) -> None:
         visit.results += [

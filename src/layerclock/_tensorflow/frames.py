@@ -21,6 +21,7 @@ class Kind(Enum):
     REPLICA = auto()
     PHASE = auto()
     REGION = auto()
+    STAGE = auto()  # from `layerclock.mark` to the next, or to the end of the frame around it
     VECTORISED = auto()  # TensorFlow replaces the ops traced here with others, which have no labels
     UNTIMED = auto()  # a step that `every` leaves out, where there would be no other frame
     LAYER = auto()  # a call of a layer, be it a whole model

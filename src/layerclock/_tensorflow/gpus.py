@@ -111,6 +111,9 @@ class GpuPen:
         if gpu := next(filter(None, map(gpu_of, devices)), None):
             self._gpus |= {track: gpu for track in self._gpus if len(track.session.tracks) == 1}
 
+    def would_write_on(self, device: str, stamps: Stamps) -> bool:
+        return all(self._gpus.get(track) is gpu_of(device) for track in stamps)
+
     @guarded
     def move(self, new: Standings, stamps: Stamps) -> None:
         gpus = self._gpus | {track: home_of(track) for track in new if track not in self._gpus}

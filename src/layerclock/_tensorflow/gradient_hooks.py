@@ -65,12 +65,19 @@ class BackwardPass:
         self._mirrors: dict[Visit, Visit] = {}
         self._authors: dict[int, Visit] = {}  # by the id of a gradient
 
+    def new_mirror_of(self, forward: Visit) -> Visit:
+        """A tape interleaves parallel branches. Ordering by forward visit keeps layers whole."""
+        place = nest(self._start.place, (frame.mirrored() for frame in forward.place))
+        return Visit(place, (*self._start.order, -forward.serial))
+
+    def continue_here(self, forward: Visit) -> None:
+        """The gradients of the ops before a mark run where its mirror marker has just led."""
+        self._mirrors[forward] = self._cursor.visit
+
     @guarded
     def visit_mirror_of(self, forward: Visit) -> Visit:
-        """A tape interleaves parallel branches. Ordering by forward visit keeps layers whole."""
         if forward not in self._mirrors:
-            place = nest(self._start.place, (frame.mirrored() for frame in forward.place))
-            self._mirrors[forward] = Visit(place, (*self._start.order, -forward.serial))
+            self._mirrors[forward] = self.new_mirror_of(forward)
         mirror = self._mirrors[forward]
         if self._cursor.visit is not mirror:
             self._cursor.move(mirror)
@@ -109,15 +116,16 @@ def _run_backward_pass(original: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def _differentiate(forward: Visit, gradient_function: Function, *args: Any) -> Any:
     cursor = current_cursor()
-    backward_pass, within = cursor.backward_pass, cursor.within
+    backward_pass, within, outer = cursor.backward_pass, cursor.within, cursor.differentiating
     visit = backward_pass.visit_mirror_of(forward) if backward_pass else None
     if backward_pass is None or visit is None:  # forward-mode autodiff calls these functions too
         return gradient_function(*args)
     try:
         cursor.backward_pass, cursor.within = None, visit.order
+        cursor.differentiating = backward_pass
         gradients = gradient_function(*args)
     finally:
-        cursor.backward_pass, cursor.within = backward_pass, within
+        cursor.backward_pass, cursor.within, cursor.differentiating = backward_pass, within, outer
     backward_pass.credit(visit, gradients)
     return gradients
 

@@ -1,11 +1,12 @@
-"""Load the compiled marker op into TensorFlow."""
+"""Load the compiled marker op into TensorFlow, and register its gradient."""
 
 from __future__ import annotations
 
 import ctypes
 import threading
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -27,7 +28,7 @@ def load() -> ctypes.CDLL:
 @cache
 def _load() -> ctypes.CDLL:
     _ops()
-    tf.RegisterGradient(MARKER)(_pass_gradients_through)
+    tf.RegisterGradient(MARKER)(_mirror_marker)
     library = ctypes.CDLL(_path())
     library.layerclock_xla_needs_constant.restype = ctypes.c_bool
     library.layerclock_profiler_span.restype = None
@@ -37,10 +38,12 @@ def _load() -> ctypes.CDLL:
     return library
 
 
-def mark(token: Any, stamps: list[int], passed: Any = (), awaited: Any = ()) -> Any:
-    """Call the op from Python."""
+def mark(
+    token: Any, stamps: list[int], passed: Any = (), awaited: Any = (), eager: bool = False
+) -> Any:
+    """Call the op from Python. With `eager`, its records say that the step runs op by op."""
     load()
-    return _ops().layerclock_mark(token, passed, awaited, stamps)
+    return _ops().layerclock_mark(token, passed, awaited, stamps, eager)
 
 
 @cache
@@ -64,6 +67,36 @@ def xla_needs_constant(op_type: str, argument: str) -> bool:
     return bool(load().layerclock_xla_needs_constant(op_type.encode(), argument.encode()))
 
 
-def _pass_gradients_through(op: Any, _token: Any, *gradients: Any) -> list[Any]:
-    """A marker is the identity on the tensors that it passes, and ignores those that it awaits."""
-    return [None, *gradients, *[None] * len(op.get_attr("Tawaited"))]
+class StageMarker(NamedTuple):
+    """The op of `layerclock.mark` as its gradient sees it.
+
+    What its mirror image must write depends on the step in which it is differentiated.
+    """
+
+    mirror: Callable[[list[Any]], list[Any]]
+
+
+def carries_gradient(tensor: Any) -> bool:
+    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
+def _mirror_marker(op: Any, _token: Any, *gradients: Any) -> list[Any]:
+    """The gradient of a marker is a marker on the gradients. Each keeps its value and its kind."""
+    values = {
+        index: each.values if isinstance(each, tf.IndexedSlices) else each
+        for index, each in enumerate(gradients)
+        if each is not None and carries_gradient(each)
+    }
+    if isinstance(op, StageMarker):
+        passed, awaited = op.mirror(list(values.values())), 0
+    else:
+        stamps = op.get_attr("stamps")
+        backwards = [n for i in reversed(range(0, len(stamps), 3)) for n in stamps[i : i + 3]]
+        passed = mark(op.outputs[0], backwards, list(values.values()), (), op.get_attr("eager"))[1]
+        awaited = len(op.get_attr("Tawaited"))
+    results = list(gradients)
+    for index, tensor in zip(values, passed, strict=True):
+        if isinstance(sparse := results[index], tf.IndexedSlices):
+            tensor = tf.IndexedSlices(tensor, sparse.indices, sparse.dense_shape)
+        results[index] = tensor
+    return [None, *results, *[None] * awaited]

@@ -30,6 +30,7 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 from tensorflow.python.profiler import trace
+from tensorflow.python.saved_model import save_context
 
 from layerclock._patching import Function, patch, wrap
 
@@ -39,6 +40,7 @@ EagerTensor = ops.EagerTensor
 shape_of: Callable[[Any], tuple[int, ...]] = EagerTensor._shape_tuple
 default_graph = ops.get_default_graph
 executing_eagerly = context.executing_eagerly
+is_saving = save_context.in_save_context
 # Older releases keep a flag where newer ones have a function.
 profiler_is_recording: Callable[[], bool] = (
     trace.enabled if callable(trace.enabled) else lambda: trace.enabled
@@ -86,6 +88,30 @@ def hook_gradient_sums(undo: ExitStack, hook: Function) -> None:
 def hook_vectorising(undo: ExitStack, hook: Function) -> None:
     """`hook(original, ...)` traces a loop body and rewrites it, as `vectorized_map` does."""
     patch(undo, parallel_for, "_pfor_impl", hook)
+
+
+def registered_gradient(op_type: str) -> Function:
+    function: Function = ops._gradient_registry.lookup(op_type)
+    return function
+
+
+def record_identity(op_type: str, tensor: Any, output: Any, gradient: Function) -> None:
+    """Have tapes and `tf.gradients` differentiate a copy of `tensor` with `gradient`.
+
+    Unlike `tf.custom_gradient`, this leaves no name in the graph.
+    """
+    if not isinstance(output, EagerTensor):
+        output.op._gradient_function = lambda _op, incoming: gradient(incoming)
+    tape_record.record_operation(
+        op_type, [output], [tensor], lambda incoming: [gradient(incoming)], lambda same: [same]
+    )
+
+
+def copy_keras_attributes(tensor: Any, output: Any) -> None:
+    """Keras keeps a mask, and the logits of a softmax, on the tensor itself."""
+    for name, value in list(vars(tensor).items()):
+        if name.startswith("_keras"):
+            setattr(output, name, value)
 
 
 def op_callbacks() -> list[Function]:

@@ -83,6 +83,12 @@ def locate(place: Place) -> Standings:
         elif frame.subject and (session := sessions.get(id(frame.subject()))):
             concerned[session] = None
             session.spread_over(devices)
+    if place and place[-1].kind is Kind.STAGE and all(f.kind is not Kind.LAYER for f in place):
+        for session in concerned:
+            session.complain(
+                f"mark(x, {place[-1].name!r}) was called outside any layer, so it has no row. "
+                f"There, use a block: with layerclock.region({place[-1].name!r})."
+            )
     untimed = [session for frame in place for session in frame.untimed]
     return {
         track: standing
@@ -95,8 +101,8 @@ def locate(place: Place) -> Standings:
 
 def note_output(standings: Standings, frame: Frame) -> None:
     for standing in standings.values():
-        if standing.innermost is frame and standing.branch and frame.output_shape is not None:
-            standing.branch.saw_output(frame.output_shape)
+        if standing.call is frame and standing.caller and frame.output_shape is not None:
+            standing.caller.saw_output(frame.output_shape)
 
 
 def guarded(function: Callable[Parameters, Result]) -> Callable[Parameters, Result | None]:

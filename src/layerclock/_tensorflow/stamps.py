@@ -11,6 +11,8 @@ from layerclock._tensorflow.standing import Standing
 
 Stamps: TypeAlias = dict[Track, list[int]]  # (channel, site, tag) triples, flattened
 
+_ROWS = (Kind.LAYER, Kind.REGION, Kind.STAGE)
+
 
 def stamps_for_move(
     old: Standings, new: Standings, entered: Frame | None = None, failed: bool = False
@@ -34,7 +36,7 @@ def _site(standing: Standing, entered: Frame | None) -> Site:
     if entered is None or entered is not standing.innermost:
         return standing.payer
     branch = standing.branch
-    is_row = entered.kind in (Kind.LAYER, Kind.REGION) and branch is not None and branch.timed
+    is_row = entered.kind in _ROWS and branch is not None and branch.timed
     return standing.payer._replace(
         starts_call=is_row and not standing.backward and bool(standing.layers),
         batch_shape=entered.input_shape,

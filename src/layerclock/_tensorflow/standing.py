@@ -20,8 +20,9 @@ class Standing:
     backward: bool = False
     layers: tuple[int, ...] = ()  # the timed ones, and regions
     caller: Branch | None = None  # the innermost of the model's layers, timed or not
-    branch: Branch | None = None  # the same, or a region within it
-    innermost: Frame | None = None  # the last frame that started a step, a layer or a region
+    branch: Branch | None = None  # the same, or a region or a stage within it
+    call: Frame | None = None  # that of `caller`
+    innermost: Frame | None = None  # the last frame that started a step, a layer or a row
     sealed: bool = False  # whatever is called from here is this place's own work
 
     @property
@@ -47,6 +48,8 @@ def standing_in(tree: LayerTree, replica: int, place: Place) -> Standing | None:
         elif frame.kind is Kind.REGION:
             _enter_region(standing, frame, tree)
             standing.owner = standing.owner or (frame if subject is model else None)
+        elif frame.kind is Kind.STAGE:
+            _enter_stage(standing, frame, tree)
         elif frame.kind is Kind.VECTORISED:
             standing.sealed = True
         elif frame.kind is Kind.UNTIMED:
@@ -100,10 +103,21 @@ def _enter_layer(standing: Standing, frame: Frame, tree: LayerTree) -> None:
     reached = (each.number for each in branch.reached_from(caller) if each.timed)
     standing.layers += tuple(number for number in reached if number not in standing.layers)
     standing.caller = standing.branch = branch
-    standing.innermost, standing.sealed = frame, branch.is_leaf
+    standing.call = standing.innermost = frame
+    standing.sealed = branch.is_leaf
 
 
 def _enter_region(standing: Standing, frame: Frame, tree: LayerTree) -> None:
     standing.branch = tree.region(frame.name, standing.branch or tree.root)
     standing.layers += (standing.branch.number,)
     standing.innermost = frame
+
+
+def _enter_stage(standing: Standing, frame: Frame, tree: LayerTree) -> None:
+    """A stage is a region that is timed only if its layer is."""
+    if standing.caller is None or not (standing.caller.timed or standing.caller is tree.root):
+        return
+    if standing.branch and standing.innermost and standing.innermost.kind is Kind.STAGE:
+        # A traced function does not know of the stage in which it is called, and ends that now.
+        standing.branch, standing.layers = standing.branch.parent, standing.layers[:-1]
+    _enter_region(standing, frame, tree)

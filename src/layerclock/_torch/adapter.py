@@ -17,7 +17,7 @@ from layerclock._results.sites import Mode
 from layerclock._results.snapshot import take_snapshot
 from layerclock._results.streams import use_events
 from layerclock._torch import anatomy, backward, gpus, hooks, private_torch
-from layerclock._torch.walker import Session, sessions
+from layerclock._torch.walker import Session, sessions, thread
 
 _REMEDIES = {
     "torch.compile": hooks.COMPILED,
@@ -94,6 +94,15 @@ def open_scope(region: str | None) -> AbstractContextManager[object]:
     if not sessions or private_torch.compiler_is_watching():
         return nullcontext()
     return hooks.step() if region is None else hooks.region(region)
+
+
+def mark(x: Any, name: str) -> Any:
+    for walker in () if private_torch.compiler_is_watching() else thread.walkers:
+        walker.session.complain(
+            f"mark(x, {name!r}) is for TensorFlow, so it has no row. In PyTorch, use a block: "
+            f"with layerclock.region({name!r})."
+        )
+    return x
 
 
 def session_of(model: Any) -> Session:
