@@ -96,9 +96,19 @@ def optimised_hlo(name, arguments, device="CPU:0"):
 
 
 def read_function(name):
+    return read_nodes(context.context().get_function_def(name).node_def)
+
+
+def charges_after_grappler(model, step):
+    with context.collect_graphs(optimized=True) as graphs:
+        step()
+    return proven_charges(sessions[id(model)], *read_nodes(graphs[-1].node))
+
+
+def read_nodes(nodes):
     """Each node's inputs, each marker's stamps and each node's tags."""
     inputs, markers, tags = {}, {}, {}
-    for node in context.context().get_function_def(name).node_def:
+    for node in nodes:
         inputs[node.name] = [] if node.op in ("Shape", "ZerosLike") else list(node.input)
         if node.op == "IdentityN":  # Grappler splits it up
             inputs |= {f"{node.name}:output:{i}": [ref] for i, ref in enumerate(node.input)}

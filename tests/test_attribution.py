@@ -6,6 +6,7 @@ import tensorflow as tf
 from ordering import (
     Working,
     charges,
+    charges_after_grappler,
     last_call,
     optimised_hlo,
     proven_charges,
@@ -37,6 +38,27 @@ def test_chain_with_a_frozen_layer(execution):
     eager = execution == "eager"  # a compiled step prunes the gradients that nobody reads
     expected = working("a", dx=eager) | working("frozen", dw=eager) | working("c")
     assert training_charges(model, execution) == expected
+
+
+@pytest.mark.parametrize(
+    ("join", "then"),
+    [
+        (tf.multiply, lambda x: x * 3),
+        (tf.multiply, lambda x: x / 3),
+        (tf.multiply, lambda x: 3 * (tf.random.uniform([8, 4]) * x)),
+        (tf.add, lambda x: x + 3),
+        (tf.subtract, lambda x: 3 - x),
+    ],
+)
+def test_work_stays_in_its_layer_when_grappler_moves_the_next_layers_constant(join, then):
+    def first(x):
+        return join(work(x, "left"), work(x[::-1], "right"))
+
+    stack = keras.layers.Lambda(first, name="first"), keras.layers.Lambda(then)
+    model = layerclock.instrument(chain(*stack))
+    step = tf.function(model)
+    found = charges_after_grappler(model, lambda: step(X))
+    assert found == {"left": {"forward first"}, "right": {"forward first"}}
 
 
 def test_parallel_branches(execution):

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from layerclock._tensorflow.weave.dataflow import Node, Value
+from layerclock._tensorflow.weave.analysis import Analysis, origin
+from layerclock._tensorflow.weave.dataflow import Dataflow, Node, Value
 from layerclock._tensorflow.weave.edges import Edges
 from layerclock._tensorflow.weave.library import CALLERS
+from layerclock._tensorflow.weave.reassociation import reassociated
 from layerclock._tensorflow.weave.schedule import Segment
 
 _NEVER_REWRITTEN = re.compile("^Assign|^ResourceApply|Backprop|Grad$")
@@ -23,12 +25,18 @@ class ControlEdges(Edges):
     the op alone anyway: each identity makes Grappler slower.
     """
 
+    def __init__(self, flow: Dataflow, analysis: Analysis) -> None:
+        super().__init__(flow, analysis)
+        self._reassociated = reassociated(analysis)
+        self._previous: list[Node] = []
+
     def _needs(self, node: Node) -> list[Value]:
         # A call, branch or loop is taken apart, and its parts run as their own inputs arrive.
         return [] if node.op in CALLERS else super()._needs(node)
 
     def _connect(self, segment: Segment, first: Sequence[Node], token: Value) -> Value:
-        marker = self._marker(segment, token, (), segment.batch)
+        marker = self._marker(segment, token, (), [*segment.batch, *self._operands(segment.device)])
+        self._previous = segment.nodes
         marker.proto.attr["_XlaCompile"].b = False  # a cluster would drop its control edges
         marker.after += [self._fence(value) for value in (*self._last_values, *segment.imports)]
         live = self._analysis.live_values
@@ -48,6 +56,16 @@ class ControlEdges(Edges):
                 gates[value] = self._gate(value, node, marker)
             node.inputs[index] = gates[value]
         return marker.outputs[0]
+
+    def _operands(self, device: str) -> list[Value]:
+        """Those of the last segment's sums and products that Grappler may reassociate.
+
+        The marker reads them, since Grappler would first drop a control edge as redundant.
+        """
+        inner = [n for n in self._previous if n in self._reassociated]
+        others = set(self._previous).difference(inner)
+        operands = (origin(v) for n in inner if n.proto.device in ("", device) for v in n.inputs)
+        return [value for value in operands if value.node in others and _is_float(value)]
 
     def _fence(self, value: Value) -> Node:
         """A node that ends when `value` is ready."""
