@@ -1,5 +1,7 @@
 """`mark` cuts a call into stages, and the marker op's gradient is the mirror marker."""
 
+import pstats
+
 import keras
 import numpy as np
 import pytest
@@ -136,7 +138,7 @@ def test_the_rows(execution):
     assert sum(each.total for each in parts) == pytest.approx(block.backward.total)
 
 
-def test_marks_in_the_models_own_call(execution):
+def test_marks_in_the_models_own_call(execution, tmp_path):
     class Model(keras.Model):
         def build(self, _):
             self.w = self.add_weight((4, 1))
@@ -150,6 +152,10 @@ def test_marks_in_the_models_own_call(execution):
     profile = layerclock.report(model)
     assert (paths(profile), profile.execution) == (["product", "rest"], execution)
     assert_timed(profile, "product", "rest")
+    profile.save(tmp_path / "run.prof")
+    stats = pstats.Stats(str(tmp_path / "run.prof")).stats
+    for phase in ("forward", "backward"):
+        assert stats["phase", 0, phase][3] == pytest.approx(profile.phases[phase].total)
 
 
 def test_a_mark_in_a_function_or_a_branch_lasts_to_its_end(execution):
@@ -219,10 +225,10 @@ def test_shapes_and_other_kinds_of_autodiff(execution):
         return mark(x**2, "b") ** 2
 
     def derivatives(x):
-        with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)) as forward:
-            with tf.GradientTape() as tape:
-                tape.watch(x)
-                y = model(x)
+        forward = tf.autodiff.ForwardAccumulator(x, tf.ones_like(x))
+        with forward, tf.GradientTape() as tape:
+            tape.watch(x)
+            y = model(x)
         return forward.jvp(y), tf.reduce_sum(tape.batch_jacobian(y, x), -1)
 
     model = layerclock.instrument(model_with(body, execution, first=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import marshal
+import math
 from typing import Any, TypeAlias
 
 from layerclock._render.lines import families
@@ -36,16 +37,21 @@ def to_pstats(profile: Profile) -> bytes:
                 )
         return added
 
-    # A region outside the model may lie in any phase, so it hangs from the step itself.
     regions = [row for row in children[""] if row.type == REGION]
     top = [row for row in children[""] if row.type != REGION]
-    parts = [each for phase in PASSES for each in layers(regions, phase)]
-    for phase, timing in profile.phases.items():
+    callees: dict[str, list[_Function]] = {phase: layers(top, phase) for phase in PASSES}
+    own = {phase: timing.total for phase, timing in profile._outside.items()}
+    parts: list[_Function] = []
+    for phase in PASSES:
+        # Regions outside the model may lie in any phase, and then hang from the step itself.
+        added, timing = layers(regions, phase), profile.phases[phase]
+        needed = own.get(phase, 0.0) + sum(stats[each][3] for each in callees[phase] + added)
+        lie_within = timing is not None and math.isclose(needed, timing.total)
+        (callees[phase] if lie_within else parts).extend(added)
+    for name, timing in profile.phases.items():
         if timing:
-            outside = profile._outside.get(phase)
-            callees = layers(top, phase) if phase in PASSES else []
-            own = outside.total if outside else 0.0
-            parts.append(add(_named("phase", phase), timing.count, own, callees))
+            function = _named("phase", name)
+            parts.append(add(function, timing.count, own.get(name, 0.0), callees.get(name, [])))
     add(_named(profile.mode, "step"), profile.step.count, 0.0, parts)
     return marshal.dumps(stats)
 
