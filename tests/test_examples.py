@@ -12,6 +12,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
     ("example", "rows"),
     [
         ("slow_pooling.py", ["slow_pool ", "stock_pool "]),
+        ("stages.py", ["├ softmax ", "└ mix "]),
         ("own_loop.py", ["augment ", "optimizer "]),
     ],
 )
