@@ -23,14 +23,7 @@ install(TARGETS _core DESTINATION layerclock)
 add_library(fhe_markers MODULE src/cpp/fhe_markers.cc)
 install(TARGETS fhe_markers DESTINATION layerclock)
 
-# The XLA handlers alone, which is how benchmarks/gpu.py checks them where there is no TensorFlow.
 option(LAYERCLOCK_TENSORFLOW "Build the TensorFlow op" ON)
-set(LAYERCLOCK_XLA_HEADERS "" CACHE PATH "Build the handlers alone, against the xla/ffi in here")
-if(LAYERCLOCK_XLA_HEADERS)
-  add_library(xla_handler MODULE src/cpp/xla_handler.cc)
-  target_include_directories(xla_handler SYSTEM PRIVATE "${LAYERCLOCK_XLA_HEADERS}")
-  install(TARGETS xla_handler DESTINATION layerclock)
-endif()
 
 # With these, the op can be compiled later for whichever TensorFlow the user runs.
 set(op_sources src/cpp/marker_op.cc src/cpp/xla_handler.cc src/cpp/xla_handler.h

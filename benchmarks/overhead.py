@@ -34,9 +34,10 @@ def keep_freed_memory():
 class Runner(keras.callbacks.Callback):
     """Times the batches of a loop, without its setting up and tearing down."""
 
-    def __init__(self, name, execution, every=None):
+    def __init__(self, name, execution, every=None, copies=1):
         super().__init__()
-        self._subject, x, y = models.compiled(name, execution)
+        self._subject, *batch = models.compiled(name, execution)
+        x, y = (tf.concat([each] * copies, 0) for each in batch)
         self._data = {"train": models.repeated(x, y), "predict": models.repeated(x)}
         if every:
             layerclock.instrument(self._subject, every=every)

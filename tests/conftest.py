@@ -1,17 +1,25 @@
 """What all tests share. Those here need TensorFlow, and those in a subfolder its own library."""
 
+import ctypes
 import gc
 import logging
 import os
+import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
 import layerclock
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+# TensorFlow and fastai put everything on a GPU that they see, so only tests marked `gpu` see one.
+_HIDES_GPUS = "LAYERCLOCK_TEST_GPU" not in os.environ
+_WITH_GPUS = os.environ | {"LAYERCLOCK_TEST_GPU": "1"}
+if _HIDES_GPUS:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 HAS_TENSORFLOW = find_spec("tensorflow") is not None
 _NEEDS = {"pytorch": "torch", "concrete_ml": "concrete"}
@@ -31,6 +39,29 @@ if HAS_TENSORFLOW:
     gc.freeze()  # so that each collection need not walk all of TensorFlow's modules
 else:
     collect_ignore += [path.name for path in Path(__file__).parent.glob("test_*.py")]
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """Run a test marked `gpu` in a process of its own, which sees the GPUs."""
+    if not (_HIDES_GPUS and pyfuncitem.get_closest_marker("gpu")):
+        return None
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        pytest.skip("there is no CUDA driver")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", pyfuncitem.nodeid]
+    root = pyfuncitem.config.rootpath
+    result = subprocess.run(command, cwd=root, env=_WITH_GPUS, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr[-3000:]
+    if "1 skipped" in result.stdout:
+        pytest.skip("the framework sees no GPU")
+    return True
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The run on the CPU keeps a test in working order for machines that have a GPU."""
+    return request.param
 
 
 @pytest.fixture(params=["eager", "graph", "xla"])

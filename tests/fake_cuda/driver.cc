@@ -169,6 +169,7 @@ void fake_finish() {
   WaitUntil(last_reading);
 }
 
+int64_t fake_now() { return host_time; }
 void fake_speed(int device, double speed) { PrimaryContext(device)->speed = speed; }
 void fake_copy_cost(int64_t nanoseconds) { nanoseconds_a_byte = nanoseconds; }
 CUstream fake_stream(int device) { return NewStream(PrimaryContext(device)); }

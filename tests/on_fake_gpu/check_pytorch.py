@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import layerclock
-from layerclock._results import streams
+from layerclock._results import journal, streams
 from layerclock._torch import adapter
 from layerclock._torch.walker import sessions
 
@@ -248,3 +248,9 @@ def test_events_are_freed_only_when_no_framework_uses_them():
         layerclock.remove(model)
         assert script.count("live events") > 0
     assert script.count("live events") == 0
+
+
+def test_the_gpu_benchmark_passes_and_would_notice_a_wait(problems_in_part, monkeypatch):
+    assert problems_in_part("torch_planted") == []
+    monkeypatch.setattr(journal, "collect_if_due", torch.cuda.synchronize)
+    assert problems_in_part("torch_planted") == ["PyTorch, waiting: synchronisation was added"]

@@ -411,3 +411,7 @@ def test_removing_the_last_model_leaves_the_events_of_another_framework():
             layerclock.remove(model)
         assert _core.harvest(start)[0]["fault"].tolist() == [0]
     assert script.count("live events") == 0
+
+
+def test_the_gpu_benchmark_passes(problems_in_part):
+    assert problems_in_part("tensorflow_planted") == []

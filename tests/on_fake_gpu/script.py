@@ -10,7 +10,7 @@ MILLISECOND = 1_000_000
 SECOND = 1000 * MILLISECOND
 
 _driver = ctypes.CDLL("libcuda.so.1")
-_driver.fake_count.restype = ctypes.c_int64
+_driver.fake_count.restype = _driver.fake_now.restype = ctypes.c_int64
 _driver.fake_stream.restype = _driver.fake_last_stream.restype = ctypes.c_void_p
 _driver.fake_stream_of_new_context.restype = ctypes.c_void_p
 
@@ -29,6 +29,11 @@ _make_up_the_recorders_time()
 def wait(nanoseconds):
     """Let time pass on the host."""
     _driver.fake_wait(ctypes.c_int64(nanoseconds))
+
+
+def now():
+    """The host's time, in seconds."""
+    return _driver.fake_now() / SECOND
 
 
 def finish():

@@ -116,8 +116,9 @@ class _Pass:
     def _label_new_nodes(self, gradients: Sequence[Any], _: Any) -> None:
         """For a second derivative."""
         labels = {
-            walker.session.journal.channel: walker.spot
-            and Mark(walker.spot, walker.call, walker.device)
+            walker.session.journal.channel: (
+                Mark(walker.spot, walker.call, walker.device) if walker.spot else None
+            )
             for walker in self._everyone
         }
         ends = (each.grad_fn for each in gradients if each is not None)
