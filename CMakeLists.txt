@@ -14,21 +14,25 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 # The recorder and its Python module. They need no framework, and no part of CUDA to build.
-pybind11_add_module(_core src/cpp/core_module.cc src/cpp/recorder.cc src/cpp/device_clock.cc
-                    src/cpp/event_pool.cc src/cpp/cuda_driver.cc)
+set(recorder_sources core_module.cc recorder.cc device_clock.cc event_pool.cc cuda_driver.cc)
+list(TRANSFORM recorder_sources PREPEND src/cpp/recorder/)
+pybind11_add_module(_core ${recorder_sources})
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _core DESTINATION layerclock)
 
 # What receives the markers of a Concrete circuit. It needs nothing of Concrete to build.
-add_library(fhe_markers MODULE src/cpp/fhe_markers.cc)
+add_library(fhe_markers MODULE src/cpp/concrete/fhe_markers.cc)
 install(TARGETS fhe_markers DESTINATION layerclock)
 
 option(LAYERCLOCK_TENSORFLOW "Build the TensorFlow op" ON)
 
 # With these, the op can be compiled later for whichever TensorFlow the user runs.
-set(op_sources src/cpp/marker_op.cc src/cpp/xla_handler.cc src/cpp/xla_handler.h
-               src/cpp/recorder_api.h)
-install(FILES ${op_sources} DESTINATION layerclock/_op_sources)
+set(op_sources tensorflow/marker_op.cc xla/xla_handler.cc xla/xla_handler.h recorder/recorder_api.h)
+foreach(source IN LISTS op_sources)
+  get_filename_component(folder "${source}" DIRECTORY)
+  install(FILES "src/cpp/${source}" DESTINATION "layerclock/_op_sources/${folder}")
+endforeach()
+list(TRANSFORM op_sources PREPEND src/cpp/)
 if(NOT LAYERCLOCK_TENSORFLOW OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   return()
 endif()
@@ -41,7 +45,7 @@ if(no_tensorflow)
   message(STATUS "There is no TensorFlow here, so the marker op is left to its first use.")
   return()
 endif()
-set(recipe "${PROJECT_SOURCE_DIR}/src/layerclock/_tensorflow/op_recipe.py")
+set(recipe "${PROJECT_SOURCE_DIR}/src/layerclock/_frameworks/tensorflow/op/op_recipe.py")
 set(op_files "${CMAKE_BINARY_DIR}/libmarker_op.so" "${CMAKE_BINARY_DIR}/marker_op.json")
 add_custom_command(
   OUTPUT ${op_files}

@@ -31,8 +31,13 @@ def in_new_process(function, *args):
 def marker():
     here = Path(__file__).parent
     with tempfile.TemporaryDirectory() as folder:
-        sources = [here / "marker_cost.cc", here / "../src/cpp/recorder.cc"]
-        compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O3", f"-I{here}/../src/cpp"]
+        sources = [here / "marker_cost.cc", here / "../src/cpp/recorder/recorder.cc"]
+        compiler = [
+            os.environ.get("CXX", "c++"),
+            "-std=c++17",
+            "-O3",
+            f"-I{here}/../src/cpp/recorder",
+        ]
         subprocess.run([*compiler, *sources, "-o", f"{folder}/cost"], check=True)
         bare, marked = map(float, subprocess.check_output(f"{folder}/cost").split())
     print(f"a marker: {marked:.1f} ns, {marked / bare:.2f}x a bare clock reading")

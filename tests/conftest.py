@@ -29,13 +29,14 @@ if HAS_TENSORFLOW:
     import keras
     import tensorflow as tf
 
-    from layerclock._tensorflow.session import sessions
+    from layerclock._frameworks.tensorflow.op import op_library
+    from layerclock._frameworks.tensorflow.session import sessions
 
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
-    layerclock._adapters.tensorflow_adapter()
-    layerclock._tensorflow.op_library.load()  # in a first run this compiles it, with a message
+    layerclock._frameworks.dispatch.tensorflow_adapter()
+    op_library.load()  # in a first run this compiles it, with a message
     gc.freeze()  # so that each collection need not walk all of TensorFlow's modules
 else:
     collect_ignore += [path.name for path in Path(__file__).parent.glob("test_*.py")]

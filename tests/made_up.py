@@ -3,9 +3,9 @@
 import numpy as np
 
 from layerclock import _core
-from layerclock._results.journal import Journal
-from layerclock._results.sites import EXECUTIONS, Signal, Site, run_tag
-from layerclock._results.snapshot import LayerFacts, take_snapshot
+from layerclock._analysis.journal import Journal
+from layerclock._analysis.snapshot import LayerFacts, take_snapshot
+from layerclock._model.records import EXECUTIONS, Payer, Signal, run_tag
 
 RECORD = _core.read(_core.position())[0].dtype
 
@@ -30,8 +30,8 @@ class Script:
             for path, number in self.numbers.items()
         ]
 
-    def signal(self, signal, tag=0, lane=1):
-        stamp = (self.journal.channel, signal, tag, lane, EXECUTIONS.index("graph"))
+    def signal(self, signal, tag=0, thread_id=1):
+        stamp = (self.journal.channel, signal, tag, thread_id, EXECUTIONS.index("graph"))
         self.records.append((self.now, *stamp, *self.device_time()))
 
     def device_time(self):
@@ -41,14 +41,14 @@ class Script:
     def wait(self, milliseconds):
         self.now += round(milliseconds * 1e6)
 
-    def spend(self, what, milliseconds, lane=1):
+    def spend(self, what, milliseconds, thread_id=1):
         """`what` is a phase, or a pass and a path."""
         phase, _, path = what.partition(" ")
         parts = path.split("/") if path else []
         layers = tuple(self.numbers["/".join(parts[: i + 1])] for i in range(len(parts)))
         in_model, starts_call = phase in ("forward", "backward"), phase == "forward" and bool(path)
-        site = Site(phase, layers, phase == "backward", in_model, starts_call, (8, 4))
-        self.signal(self.journal.number(site), lane=lane)
+        payer = Payer(phase, layers, phase == "backward", in_model, starts_call, (8, 4))
+        self.signal(self.journal.number(payer), thread_id=thread_id)
         self.wait(milliseconds)
 
     def step(self, costs, mode="train", warm_up=False):

@@ -15,8 +15,8 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from layerclock import _core
-from layerclock._tensorflow.cursor import eager_cursor
-from layerclock._tensorflow.session import sessions
+from layerclock._frameworks.tensorflow.hooks.trackers import eager_tracker
+from layerclock._frameworks.tensorflow.session import sessions
 
 _PROBE_CHANNEL = 2**30
 _tags = []
@@ -25,7 +25,7 @@ _tags = []
 def work(x, tag):
     if tf.executing_eagerly():
         _tags.append(tag)
-        _core.write((_PROBE_CHANNEL, len(_tags) - 1, 0), eager_cursor().lane)
+        _core.write((_PROBE_CHANNEL, len(_tags) - 1, 0), eager_tracker().thread_id)
     return tf.sin(x, name=f"WORK-{tag}-END")
 
 
@@ -162,8 +162,8 @@ def proven_charges(session, inputs, markers, tags):
     places, place = [], "nobody"
     for marker in chain:
         stamps = markers[marker]
-        for channel, site in zip(stamps[::3], stamps[1::3], strict=True):
-            place = describe(session, site) if channel == session.journal.channel else place
+        for channel, payer in zip(stamps[::3], stamps[1::3], strict=True):
+            place = describe(session, payer) if channel == session.journal.channel else place
         places.append(place)
 
     result = defaultdict(set)
@@ -180,11 +180,11 @@ def proven_charges(session, inputs, markers, tags):
 def describe(session, number):
     if number < 0:
         return "nobody"
-    site = session.journal.sites[number]
-    if not site.layers:
-        return site.phase
+    payer = session.journal.payers[number]
+    if not payer.layers:
+        return payer.phase
     paths = {layer.number: layer.path for layer in session.tree.facts()}
-    return f"{site.layers_pass} {paths[site.layers[-1]]}"
+    return f"{payer.layers_pass} {paths[payer.layers[-1]]}"
 
 
 def _eager_charges(session, step):
@@ -192,9 +192,9 @@ def _eager_charges(session, step):
     start = _core.position()
     step()
     result, place = defaultdict(set), "nobody"
-    for _, channel, site, *_ in _core.read(start)[0].tolist():
+    for _, channel, payer, *_ in _core.read(start)[0].tolist():
         if channel == _PROBE_CHANNEL:
-            result[_tags[site]].add(place)
-        elif channel == session.journal.channel and site != _core.WARM_UP_SITE:
-            place = describe(session, site)
+            result[_tags[payer]].add(place)
+        elif channel == session.journal.channel and payer != _core.WARM_UP_CODE:
+            place = describe(session, payer)
     return dict(result)

@@ -19,8 +19,8 @@ from ordering import (
 from support import COMPILE, X, as_step
 
 import layerclock
-from layerclock._tensorflow.session import sessions
-from layerclock._tensorflow.weave import data_edges, edges
+from layerclock._frameworks.tensorflow.markers import data_edges, edges
+from layerclock._frameworks.tensorflow.session import sessions
 
 
 def training_charges(model, execution, settings=None, **options):

@@ -6,7 +6,7 @@ import tensorflow as tf
 from made_up import profile_of
 
 from layerclock._cli.main import main
-from layerclock._tensorflow import self_test
+from layerclock._frameworks.keras import self_test
 
 
 def test_doctor_reports_the_set_up(capsys, monkeypatch):

@@ -18,7 +18,7 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 from test_gpu_results import profile_of as gpu_profile_of
 
 import layerclock
-from layerclock._results.sites import Signal, run_tag
+from layerclock._model.records import Signal, run_tag
 
 matplotlib.use("agg")
 
@@ -150,12 +150,12 @@ def test_trace_has_a_track_for_each_replica_gpu_and_overlapping_thread(export):
     assert {track for _, track in tracks_of(export(".trace.json", on_gpus))} == {"GPU:0", "GPU:1"}
 
     script = Script()
-    for lane in (1, 2):
-        script.signal(Signal.RUN_BEGIN, run_tag("train"), lane)
-        script.spend("forward a", 1, lane)
-    for lane in (1, 2):
-        script.signal(Signal.STEP_END, run_tag("train"), lane)
-        script.signal(Signal.RUN_END, lane=lane)
+    for thread_id in (1, 2):
+        script.signal(Signal.RUN_BEGIN, run_tag("train"), thread_id)
+        script.spend("forward a", 1, thread_id)
+    for thread_id in (1, 2):
+        script.signal(Signal.STEP_END, run_tag("train"), thread_id)
+        script.signal(Signal.RUN_END, thread_id=thread_id)
         script.wait(1)
     assert [t for _, t in tracks_of(export(".trace.json", script.profile()))] == ["CPU", "CPU #2"]
 

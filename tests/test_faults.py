@@ -11,9 +11,10 @@ from support import COMPILE, X, Y, fit, nested_model, same_as_twin, steps
 
 import layerclock
 from layerclock import LayerclockError, UnknownNameError, _core
-from layerclock._results import journal
-from layerclock._tensorflow import cursor, private_keras, twins
-from layerclock._tensorflow.weave import edges
+from layerclock._analysis import journal
+from layerclock._frameworks.keras import private_keras
+from layerclock._frameworks.tensorflow.hooks import trackers
+from layerclock._frameworks.tensorflow.markers import edges, function_calls
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_another_backend_is_refused(monkeypatch):
 
 def test_a_private_name_that_has_gone_is_one_clear_error(monkeypatch):
     model, call = nested_model(), keras.Layer.__call__
-    monkeypatch.delattr(private_keras.FLAVOUR.trainer, "_autoconvert_optionals")
+    monkeypatch.delattr(private_keras.LIBRARY.trainer, "_autoconvert_optionals")
     with pytest.raises(LayerclockError, match="cannot hook into this TensorFlow and Keras"):
         layerclock.instrument(model)
     assert keras.Layer.__call__ is call
@@ -177,7 +178,7 @@ def train(execution):
 
 
 def test_a_fault_in_weaving_costs_only_the_layers_times(monkeypatch, complaints):
-    monkeypatch.setattr(twins, "weave", lambda *_: 1 / 0)
+    monkeypatch.setattr(function_calls, "insert_markers", lambda *_: 1 / 0)
     (model,) = same_as_twin(train("graph"))
     assert "runs without markers" in complaints.pop()
     with pytest.raises(LayerclockError, match=r"runs without markers.*ZeroDivisionError"):
@@ -225,7 +226,7 @@ def test_a_model_that_xla_refuses_gets_its_own_error():
 
 def test_a_fault_in_bookkeeping_stops_timing_until_instrumented_again(monkeypatch, complaints):
     with monkeypatch.context() as broken:
-        broken.setattr(cursor, "stamps_for_move", lambda *_: 1 / 0)
+        broken.setattr(trackers, "stamps_for_move", lambda *_: 1 / 0)
         (model,) = same_as_twin(train("eager"), exact=True)
     assert "Timing stopped after an internal error" in complaints.pop()
     fit(layerclock.instrument(model))

@@ -7,8 +7,8 @@ import pytest
 from support import NESTED_PATHS, X, Y, fit, nested_model, paths, same_as_twin, steps
 
 import layerclock
-from layerclock._tensorflow import lifecycle_hooks
-from layerclock._tensorflow.session import sessions
+from layerclock._frameworks.keras import lifecycle_hooks
+from layerclock._frameworks.tensorflow.session import sessions
 
 
 def counts(profile):

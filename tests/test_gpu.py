@@ -9,7 +9,7 @@ from support import fit, nested_model
 
 import layerclock
 from layerclock import _core
-from layerclock._results.sites import Fault
+from layerclock._model.records import Fault
 
 LIBRARIES = "cudart.12 cublas.12 cublasLt.12 cudnn.9 cufft.11 cusolver.11 cusparse.12 nvidia-ml.1"
 # Every matrix product is to reach cuBLAS, untuned and outside CUDA graphs.

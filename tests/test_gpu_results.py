@@ -3,7 +3,7 @@
 import pytest
 from made_up import Script
 
-from layerclock._results.sites import Fault, Signal, run_tag
+from layerclock._model.records import Fault, Signal, run_tag
 
 MS = 1_000_000
 GPUS = {2: "GPU:0", 3: "GPU:1"}

@@ -12,7 +12,7 @@ from tensorflow.python.framework import ops
 
 import layerclock
 from layerclock import _core, mark
-from layerclock._tensorflow import op_library
+from layerclock._frameworks.tensorflow.op import op_library
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
 
@@ -304,11 +304,11 @@ def test_the_gradient_of_the_op_is_its_mirror_image_to_any_order(execution, grad
         result = as_step(derivative(order), execution)(tf.constant(2.0))
         assert float(result) == pytest.approx(value)
         records = _core.read(start)[0]
-        sites = records["site"][records["site"] > 0].reshape(-1, 2).tolist()
-        assert sites[:2] == [[1, 2], [2, 1]]
-        assert len(sites) >= 2 * order
-        assert ([1, 2] in sites[2:]) == (order > 1)  # the mirror of the mirror
-        assert set(records["lane"][records["site"] > 0]) == {9}
+        payers = records["code"][records["code"] > 0].reshape(-1, 2).tolist()
+        assert payers[:2] == [[1, 2], [2, 1]]
+        assert len(payers) >= 2 * order
+        assert ([1, 2] in payers[2:]) == (order > 1)  # the mirror of the mirror
+        assert set(records["thread_id"][records["code"] > 0]) == {9}
 
 
 @pytest.mark.parametrize(("execution", "gradient"), WAYS)

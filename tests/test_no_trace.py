@@ -19,7 +19,7 @@ from tensorflow.python.eager import context, execute, record
 
 import layerclock
 from layerclock import _core
-from layerclock._tensorflow.session import sessions
+from layerclock._frameworks.tensorflow.session import sessions
 
 LOAD_WITHOUT_LAYERCLOCK = """
 import pickle, sys

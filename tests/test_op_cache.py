@@ -9,7 +9,7 @@ import pytest
 
 from layerclock import LayerclockError
 from layerclock._cli.main import main
-from layerclock._tensorflow import op_cache, op_recipe
+from layerclock._frameworks.tensorflow.op import op_cache, op_recipe
 
 COMPILER = """
 import os, pathlib, sys, time

@@ -5,8 +5,8 @@ from made_up import ODD_NAMES, Script
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 import layerclock
-from layerclock._results.op_times import OpRun, assign
-from layerclock._tensorflow.op_trace import runs_in
+from layerclock._analysis.op_times import OpRun, assign
+from layerclock._frameworks.tensorflow.op_traces.op_trace import runs_in
 
 MS = 1_000_000
 
@@ -21,7 +21,7 @@ def listed(*runs, name="a"):
         OpRun(kind, kind, start * MS, end * MS, **dict(*more)) for kind, start, end, *more in runs
     ]
     rows = dict(enumerate(profile.layers))
-    return layerclock.Ops(tuple(assign(runs, steps, script.journal.sites, rows)), profile)
+    return layerclock.Ops(tuple(assign(runs, steps, script.journal.payers, rows)), profile)
 
 
 def milliseconds(found):

@@ -10,7 +10,7 @@ from keras import layers
 from support import COMPILE, X, Y, fit, nested_model, same_as_twin, steps
 
 import layerclock
-from layerclock._tensorflow.session import sessions
+from layerclock._frameworks.tensorflow.session import sessions
 
 WIDE = np.random.default_rng(0).normal(size=(512, 512)).astype("float32")
 

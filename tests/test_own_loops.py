@@ -24,7 +24,7 @@ from support import (
 
 import layerclock
 from layerclock import _core
-from layerclock._results import journal
+from layerclock._analysis import journal
 
 
 def mse(prediction):

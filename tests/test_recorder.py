@@ -8,20 +8,20 @@ import tensorflow as tf
 from support import as_step
 
 from layerclock import _core
-from layerclock._results.sites import EXECUTIONS
-from layerclock._tensorflow.op_library import mark
+from layerclock._frameworks.tensorflow.op.op_library import mark
+from layerclock._model.records import EXECUTIONS
 
 CHANNEL = 2**30 + 1
 
 
 def test_records_come_back_in_order():
     start = _core.position()
-    _core.write([CHANNEL, 5, 6, CHANNEL, -2, 2**31 - 1], _core.MAX_LANE)
+    _core.write([CHANNEL, 5, 6, CHANNEL, -2, 2**31 - 1], _core.MAX_THREAD_ID)
     records, end, lost = _core.read(start)
     assert (end, lost) == (start + 2, 0)
     assert [record[1:6] for record in records.tolist()] == [
-        (CHANNEL, 5, 6, _core.MAX_LANE, 0),
-        (CHANNEL, -2, 2**31 - 1, _core.MAX_LANE, 0),
+        (CHANNEL, 5, 6, _core.MAX_THREAD_ID, 0),
+        (CHANNEL, -2, 2**31 - 1, _core.MAX_THREAD_ID, 0),
     ]
     assert records["time"][0] <= records["time"][1]
     with pytest.raises(ValueError, match="triples"):
@@ -33,15 +33,17 @@ def test_a_full_buffer_keeps_the_newest_and_counts_the_rest():
     _core.write([n for i in range(_core.CAPACITY + 10) for n in (CHANNEL, i, 0)], 0)
     records, _, lost = _core.read(start)
     assert lost == 10
-    np.testing.assert_array_equal(records["site"], np.arange(10, _core.CAPACITY + 10))
+    np.testing.assert_array_equal(records["code"], np.arange(10, _core.CAPACITY + 10))
 
 
 def test_the_op_is_an_identity_that_records(execution):
-    def function(x, lane):
+    def function(x, thread_id):
         with tf.GradientTape() as tape:
             tape.watch(x)
             passed = [2 * x, tf.cast(x, tf.int64), x > 1]
-            token, outputs = mark(token=lane, passed=passed, awaited=[x], stamps=[CHANNEL, 3, 4])
+            token, outputs = mark(
+                token=thread_id, passed=passed, awaited=[x], stamps=[CHANNEL, 3, 4]
+            )
             loss = outputs[0] ** 2
         return token, outputs, tape.gradient(loss, x)
 
@@ -50,7 +52,7 @@ def test_the_op_is_an_identity_that_records(execution):
     flat = [each.numpy().tolist() for each in tf.nest.flatten(results)]
     assert flat == [9, [2, 4], [1, 2], [False, True], [8, 16]]
     source = EXECUTIONS.index("xla" if execution == "xla" else "graph")
-    compiled = [(CHANNEL, _core.WARM_UP_SITE, 0, 0, source)] if execution == "xla" else []
+    compiled = [(CHANNEL, _core.WARM_UP_CODE, 0, 0, source)] if execution == "xla" else []
     assert [r[1:6] for r in _core.read(start)[0].tolist()] == [
         *compiled * 2,
         *[(CHANNEL, 3, 4, 9, source)] * 2,  # the second is its gradient
@@ -65,10 +67,12 @@ def test_the_op_refuses_malformed_input(token, stamps):
 
 def test_concurrent_writers_lose_and_tear_nothing():
     @tf.function
-    def write_many(lane):
+    def write_many(thread_id):
         for _ in tf.range(2000):
-            lane = mark(token=lane, passed=[], awaited=[], stamps=[CHANNEL, 1, 1, CHANNEL, 2, 2])[0]
-        return lane
+            thread_id = mark(
+                token=thread_id, passed=[], awaited=[], stamps=[CHANNEL, 1, 1, CHANNEL, 2, 2]
+            )[0]
+        return thread_id
 
     write_many.get_concrete_function(tf.constant(0))
     position, batches = _core.position(), []
@@ -80,8 +84,8 @@ def test_concurrent_writers_lose_and_tear_nothing():
         batches += [records] if len(records) else []
         assert lost == 0
     records = np.concatenate(batches)
-    np.testing.assert_array_equal(records["site"], records["tag"])
-    for lane in (1, 2, 3):
-        own = records[records["lane"] == lane]
-        assert own["site"].tolist() == [1, 2] * 2000
+    np.testing.assert_array_equal(records["code"], records["tag"])
+    for thread_id in (1, 2, 3):
+        own = records[records["thread_id"] == thread_id]
+        assert own["code"].tolist() == [1, 2] * 2000
         assert (np.diff(own["time"]) >= 0).all()

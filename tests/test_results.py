@@ -11,9 +11,10 @@ from made_up import Script, profile_of
 from pytest import approx
 
 import layerclock
-from layerclock._results import lifecycle, steps
-from layerclock._results.sites import Signal, run_tag
-from layerclock._results.statistics import MAX_SAMPLES, Statistics
+from layerclock._analysis import steps
+from layerclock._analysis.statistics import MAX_SAMPLES, Statistics
+from layerclock._model import lifecycle
+from layerclock._model.records import Signal, run_tag
 
 
 def milliseconds(timing):
@@ -80,10 +81,10 @@ def test_a_run_is_cut_into_steps_and_its_tail_goes_to_the_last():
     assert milliseconds(script.profile().step) == [1, 12, 23]
 
 
-def call(script, signal, tag, what, cost, lane=1):
-    script.signal(signal, tag, lane)
-    script.spend(what, cost, lane)
-    script.signal(Signal.PAUSE, lane=lane)
+def call(script, signal, tag, what, cost, thread_id=1):
+    script.signal(signal, tag, thread_id)
+    script.spend(what, cost, thread_id)
+    script.signal(Signal.PAUSE, thread_id=thread_id)
     script.wait(100)
 
 
@@ -134,17 +135,17 @@ def test_no_step_is_read_across_a_gap():
 @pytest.mark.parametrize("seed", range(20))
 def test_figures_do_not_depend_on_batches_or_on_how_threads_interleave(seed):
     rng, script, expected, lanes = random.Random(seed), Script(), [], []
-    for lane in (1, 2, 3):
+    for thread_id in (1, 2, 3):
         script.now = 0
         for tag in range(rng.randint(1, 8)):
             forward, backward = rng.randint(1, 9), rng.randint(1, 9)
-            call(script, Signal.CALL_BEGIN, tag % 2, "forward a", forward, lane)
-            call(script, Signal.CALL_RESUME, tag % 2, "backward b", backward, lane)
+            call(script, Signal.CALL_BEGIN, tag % 2, "forward a", forward, thread_id)
+            call(script, Signal.CALL_RESUME, tag % 2, "backward b", backward, thread_id)
             expected.append((forward, backward))
         lanes, script.records = [*lanes, script.records], []
-    turns = [lane for lane in lanes for _ in lane]
+    turns = [thread_id for thread_id in lanes for _ in thread_id]
     rng.shuffle(turns)
-    script.records = [lane.pop(0) for lane in turns]
+    script.records = [thread_id.pop(0) for thread_id in turns]
     while script.records:
         script.deliver(count=rng.randint(1, 12))
     profile = script.profile()

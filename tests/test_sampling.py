@@ -24,8 +24,8 @@ from tensorflow.python.eager import context
 
 import layerclock
 from layerclock import _core
-from layerclock._results.sampling import Sampler, lap_tag
-from layerclock._results.sites import Signal
+from layerclock._model.records import Signal
+from layerclock._runtime.sampling import Sampler, stopwatch_tag
 
 
 def timed_steps(every, steps):
@@ -228,19 +228,19 @@ def test_callback_and_profiling_take_every(capsys):
 
 def with_laps(timed, untimed):
     script = Script(["a"], every=10)
-    loop, other_mode = (script.journal.laps.add_loop(mode) for mode in ("train", "test"))
+    loop, other_mode = (script.journal.stopwatch.add_loop(mode) for mode in ("train", "test"))
     script.step({"forward a": 1})
-    laps = [
+    stopwatch = [
         (loop, True, timed),
         (loop, False, untimed),
         (other_mode, True, [9]),
         (other_mode, False, [1]),
     ]
-    for number, is_timed, lengths in laps:
+    for number, is_timed, lengths in stopwatch:
         for milliseconds in lengths:
-            script.signal(Signal.LAP_BEGIN, lap_tag(number, is_timed))
+            script.signal(Signal.STOPWATCH_START, stopwatch_tag(number, is_timed))
             script.wait(milliseconds)
-            script.signal(Signal.LAP_END, lap_tag(number, is_timed))
+            script.signal(Signal.STOPWATCH_STOP, stopwatch_tag(number, is_timed))
     return script.profile()
 
 

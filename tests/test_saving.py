@@ -14,7 +14,7 @@ from test_gpu_results import profile_of as gpu_profile_of
 
 import layerclock
 from layerclock import LayerclockError
-from layerclock._files import loading, schema
+from layerclock._export import loading, schema
 
 SAMPLES = Path(__file__).parent / "saved"
 COSTS = {"data": 1, "forward a": 2, "forward a/層": 3, "backward a/層": 4, "optimizer": 5}

@@ -9,8 +9,8 @@ import pytest
 from made_up import ODD_NAMES, Script
 
 import layerclock
-from layerclock._sweeps import rounds, sweeping
-from layerclock._sweeps.grid import Grid
+from layerclock._microbench import rounds, sweeping
+from layerclock._microbench.grid import Grid
 
 
 class Machine:

@@ -11,7 +11,7 @@ from ordering import Working, charges, work, working
 from support import X, fit, nested_model, steps
 
 import layerclock
-from layerclock._tensorflow.session import sessions
+from layerclock._frameworks.tensorflow.session import sessions
 
 BRIEF = {"budget": 0.01}
 

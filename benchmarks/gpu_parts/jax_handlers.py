@@ -22,7 +22,7 @@ MARKERS = 500
 
 
 def register(on_gpu: bool) -> None:
-    source = Path(__file__).parents[2] / "src/cpp/xla_handler.cc"
+    source = Path(__file__).parents[2] / "src/cpp/xla/xla_handler.cc"
     flags = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", f"-I{jax.ffi.include_dir()}"]
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/handlers.so"

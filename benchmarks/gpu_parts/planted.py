@@ -13,7 +13,7 @@ import numpy as np
 
 import layerclock
 from gpu_parts.check import Check
-from layerclock._results import journal
+from layerclock._analysis import journal
 
 LIMIT = 0.02
 MOST_ADDED_WAIT = 0.15  # one synchronisation in any step but the first would add a third

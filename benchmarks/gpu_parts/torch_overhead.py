@@ -10,7 +10,7 @@ from gpu_parts import overhead_ratios, torch_models
 from gpu_parts.check import Check
 from gpu_parts.torch_models import LARGE, LAUNCH_BOUND
 from layerclock import _core
-from layerclock._results import journal
+from layerclock._analysis import journal
 
 
 def run_resnet(check: Check) -> None:

@@ -7,7 +7,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from layerclock._adapters import callback_class as _callback_class
+from layerclock._analysis.merging import merge
 from layerclock._api import (
     compare,
     instrument,
@@ -20,17 +20,17 @@ from layerclock._api import (
     step,
 )
 from layerclock._errors import LayerclockError, UnknownNameError
-from layerclock._files.loading import load
+from layerclock._export.loading import load
+from layerclock._frameworks.dispatch import callback_class as _callback_class
+from layerclock._model.comparison import Change, Comparison
+from layerclock._model.lifecycle import Lifecycle
+from layerclock._model.ops import Ops
+from layerclock._model.profile import Event, Phases, Profile, Row, Timing
+from layerclock._model.sweep import Sweep
 from layerclock._probes import ops, sweep, time_layer
-from layerclock._results.comparison import Change, Comparison
-from layerclock._results.lifecycle import Lifecycle
-from layerclock._results.merging import merge
-from layerclock._results.ops import Ops
-from layerclock._results.profile import Event, Phases, Profile, Row, Timing
-from layerclock._results.sweep import Sweep
 
 if TYPE_CHECKING:
-    from layerclock._tensorflow.keras_callback import Callback as Callback
+    from layerclock._frameworks.keras.callback import Callback as Callback
 
 # `Callback` is left out, so that `import *` works without Keras.
 __all__ = [

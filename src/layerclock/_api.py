@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from layerclock._adapters import adapter_for, loaded_adapters, open_scopes
-from layerclock._files.loading import load
-from layerclock._results import comparison
-from layerclock._results.comparison import Comparison
-from layerclock._results.profile import Profile
-from layerclock._results.selection import Selection
-from layerclock._results.sites import MODES, Mode
-from layerclock._watch import Watch
+from layerclock._export.loading import load
+from layerclock._frameworks.dispatch import adapter_for, loaded_adapters, open_scopes
+from layerclock._frameworks.watch import Watch
+from layerclock._model import comparison
+from layerclock._model.comparison import Comparison
+from layerclock._model.profile import Profile
+from layerclock._model.records import MODES, Mode
+from layerclock._runtime.selection import Selection
 
 Model = TypeVar("Model")
 Tensors = TypeVar("Tensors")

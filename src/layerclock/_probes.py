@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, Literal
 
-from layerclock._adapters import require_tensorflow_model, tensorflow_adapter
 from layerclock._errors import log
-from layerclock._results.ops import Ops
-from layerclock._results.profile import Row
-from layerclock._results.sites import TENSORFLOW_EXECUTIONS, Execution
-from layerclock._results.sweep import Sweep
-from layerclock._sweeps import sweeping
-from layerclock._sweeps.grid import Grid
-from layerclock._sweeps.rounds import Bench, first_turn, take_rounds
-from layerclock._sweeps.settings import Settings, checked_budget
-from layerclock._sweeps.steadiness import with_verdict
+from layerclock._frameworks.dispatch import require_tensorflow_model, tensorflow_adapter
+from layerclock._microbench import sweeping
+from layerclock._microbench.grid import Grid
+from layerclock._microbench.rounds import Bench, start_runner, take_rounds
+from layerclock._microbench.settings import Settings, checked_budget
+from layerclock._microbench.steadiness import with_verdict
+from layerclock._model.ops import Ops
+from layerclock._model.profile import Row
+from layerclock._model.records import TENSORFLOW_EXECUTIONS, Execution
+from layerclock._model.sweep import Sweep
 
 
 def ops(
@@ -43,7 +43,7 @@ def ops(
     if execution is not None and execution not in TENSORFLOW_EXECUTIONS:
         raise ValueError(f"execution must be 'eager', 'graph' or 'xla', not {execution!r}.")
     require_tensorflow_model(model, "ops")
-    from layerclock._tensorflow import model_ops
+    from layerclock._frameworks.tensorflow.op_traces import model_ops
 
     return model_ops.ops(model, x, y, layer, training, execution)
 
@@ -72,7 +72,7 @@ def time_layer(
     settings = Settings(input_shape, execution, training, dtype, input_gradient)
     budget = checked_budget(budget)
     with ExitStack() as undo:
-        runner = first_turn(_bench(undo, layer, {}, settings), budget)
+        runner = start_runner(_bench(undo, layer, {}, settings), budget)
         take_rounds([runner], budget)
         measured = runner.result()
     if (row := with_verdict(measured)) is not measured:
@@ -118,8 +118,8 @@ def sweep(
     elif input_shape is None:
         raise ValueError("A factory has no input of its own. Pass input_shape.")
     tensorflow_adapter()
-    from layerclock._tensorflow import layer_copy, layer_inputs
-    from layerclock._tensorflow.keeping import keeping_random_streams
+    from layerclock._frameworks.tensorflow.restore_state import restoring_random_state
+    from layerclock._frameworks.tensorflow.single_layer import layer_copy, layer_inputs
 
     if input_shape is None:
         input_shape = layer_inputs.usual_shape(layer)
@@ -131,7 +131,7 @@ def sweep(
 
     def make_bench(undo: ExitStack, point: Mapping[str, Any]) -> Bench:
         changes = grid.arguments_at(point)
-        with keeping_random_streams():
+        with restoring_random_state():
             made = layer(**changes) if is_factory else layer
         layout = changes.get("data_format") or getattr(made, "data_format", None)
         settings = grid.settings_at(point, layer_inputs.map_shapes, layout == "channels_first")
@@ -143,6 +143,6 @@ def sweep(
 
 def _bench(undo: ExitStack, layer: Any, changes: Mapping[str, Any], settings: Settings) -> Bench:
     require_tensorflow_model(layer, "Timing a layer alone")
-    from layerclock._tensorflow.layer_bench import LayerBench
+    from layerclock._frameworks.tensorflow.single_layer.layer_bench import LayerBench
 
     return LayerBench(undo, layer, changes, settings)

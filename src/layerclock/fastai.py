@@ -7,13 +7,13 @@
 
 from typing import Any
 
-from layerclock._adapters import fastai_adapter as _fastai_adapter
+from layerclock._frameworks.dispatch import fastai_adapter as _fastai_adapter
 
 _adapter: Any = _fastai_adapter()
 
 from fastai.learner import Learner as _Learner  # noqa: E402
 
-from layerclock._torch.fastai_callback import ProfileCallback  # noqa: E402
+from layerclock._frameworks.torch.fastai.callback import ProfileCallback  # noqa: E402
 
 __all__ = ["ProfileCallback"]
 

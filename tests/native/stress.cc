@@ -37,16 +37,16 @@ void Require(bool condition, const char* what) {
   std::exit(1);
 }
 
-void WriteAll(int32_t lane) {
+void WriteAll(int32_t thread_id) {
   DeviceClock& clock = ProcessDeviceClock();
-  const int32_t stream = lane % 2 ? clock.NumberOf(fake_stream(0)) : 0;
+  const int32_t stream = thread_id % 2 ? clock.NumberOf(fake_stream(0)) : 0;
   for (int32_t i = 0; i < kMarkers; ++i) {
-    const int32_t triples[] = {lane, 2 * i, -2 * i, lane, 2 * i + 1, -2 * i - 1};
-    const Stamps stamps{triples, 2, lane, kGraph};
+    const int32_t triples[] = {thread_id, 2 * i, -2 * i, thread_id, 2 * i + 1, -2 * i - 1};
+    const Stamps stamps{triples, 2, thread_id, kGraph};
     if (stream == 0) {
       ProcessRecorder().Write(stamps);
     } else {
-      clock.Lend(stream, lane, false);
+      clock.Assign(stream, thread_id, false);
       clock.Write(stamps, stream);
     }
   }
@@ -75,8 +75,8 @@ void WriteDuringARead() {
 void Run() {
   std::atomic<int> writing{kWriters};
   std::vector<std::thread> writers;
-  for (int32_t lane = 1; lane <= kWriters; ++lane) {
-    writers.emplace_back([&writing, lane] { WriteAll(lane), --writing; });
+  for (int32_t thread_id = 1; thread_id <= kWriters; ++thread_id) {
+    writers.emplace_back([&writing, thread_id] { WriteAll(thread_id), --writing; });
   }
 
   uint64_t position = 0, read = 0, lost = 0;
@@ -91,10 +91,12 @@ void Run() {
     ProcessDeviceClock().Harvest();
     const Reading reading = ProcessDeviceClock().Read(position);
     for (const Record& record : reading.records) {
-      Require(record.channel == record.lane && record.tag == -record.site, "no record is torn");
-      Require(record.site >= next_site[record.lane], "a writer's records keep their order");
-      Require((record.device.stream != 0) == (record.lane % 2), "only a stream gives device times");
-      next_site[record.lane] = record.site + 1;
+      Require(record.channel == record.thread_id && record.tag == -record.code,
+              "no record is torn");
+      Require(record.code >= next_site[record.thread_id], "a writer's records keep their order");
+      Require((record.device.stream != 0) == (record.thread_id % 2),
+              "only a stream gives device times");
+      next_site[record.thread_id] = record.code + 1;
     }
     position = reading.next, read += reading.records.size(), lost += reading.lost;
   }

@@ -10,16 +10,16 @@ import script
 from script import MILLISECOND, SECOND, Stream
 
 from layerclock import _core
-from layerclock._results import journal
-from layerclock._results.sites import Fault, Signal, Site
-from layerclock._results.snapshot import take_snapshot
+from layerclock._analysis import journal
+from layerclock._analysis.snapshot import take_snapshot
+from layerclock._model.records import Fault, Payer, Signal
 
 CHANNEL = 2**30 + 2
 CALIBRATION = 1  # the event that ties a stream's clock to the host's, while no time passes there
 
 
-def mark(stream, lane=1, stamps=1):
-    _core.write([CHANNEL, 0, 0] * stamps, lane, _core.stream_number(stream.handle))
+def mark(stream, thread_id=1, stamps=1):
+    _core.write([CHANNEL, 0, 0] * stamps, thread_id, _core.stream_number(stream.handle))
 
 
 def run(stream, *nanoseconds):
@@ -52,7 +52,7 @@ class Model:
 
     def step(self, stream):
         channel, number = self.journal.channel, _core.stream_number(stream.handle)
-        forward = self.journal.number(Site("forward", in_model=True))
+        forward = self.journal.number(Payer("forward", in_model=True))
         _core.write([channel, Signal.RUN_BEGIN, 0, channel, forward, 0], 1, number)
         stream.spend(MILLISECOND)
         _core.write([channel, Signal.STEP_END, 0, channel, Signal.RUN_END, 0], 1, number)
@@ -257,11 +257,11 @@ def test_a_capture_gets_no_event_and_is_not_disturbed(harvest):
 
 def test_a_marker_without_a_lane_borrows_its_streams(harvest):
     streams = [Stream(), Stream(1)]
-    for lane, stream in enumerate(streams, 7):
-        _core.lend(_core.stream_number(stream.handle), lane, lane == 8)
+    for thread_id, stream in enumerate(streams, 7):
+        _core.assign_stream(_core.stream_number(stream.handle), thread_id, thread_id == 8)
     for stream in streams:
-        mark(stream, lane=_core.LENT_LANE)
-    assert harvest()[["lane", "fault"]].tolist() == [(7, Fault.NONE), (8, Fault.SHARED_STREAM)]
+        mark(stream, thread_id=_core.UNKNOWN_THREAD)
+    assert harvest()[["thread_id", "fault"]].tolist() == [(7, Fault.NONE), (8, Fault.SHARED_STREAM)]
 
 
 def test_releasing_the_events_fails_those_outstanding(harvest):

@@ -19,9 +19,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import layerclock
-from layerclock._results import journal, streams
-from layerclock._torch import adapter
-from layerclock._torch.walker import sessions
+from layerclock._analysis import journal
+from layerclock._frameworks.torch import adapter
+from layerclock._frameworks.torch.walker import sessions
+from layerclock._runtime import streams
 
 X = torch.ones(8, 4)
 PRODUCTS = {"first": (1, 1), "block": (2, 4), "block/a": (1, 2), "block/b": (1, 2), "head": (1, 2)}

@@ -16,9 +16,10 @@ from tensorflow.python.framework import kernels
 
 import layerclock
 from layerclock import _core
-from layerclock._results import streams
-from layerclock._tensorflow import gpus, op_library
-from layerclock._tensorflow.session import sessions
+from layerclock._frameworks.tensorflow import gpus
+from layerclock._frameworks.tensorflow.op import op_library
+from layerclock._frameworks.tensorflow.session import sessions
+from layerclock._runtime import streams
 
 Y = X[:, ::-1].copy()
 PRODUCTS = {"first": (1, 1), "block": (2, 4), "block/a": (1, 2), "block/b": (1, 2), "head": (1, 2)}
@@ -71,8 +72,8 @@ def closing_devices(model, step):
     records = _core.read(start)[0]
     records = records[records["channel"] == session.journal.channel]
     found = {}
-    for site, stream in zip(records["site"][:-1], records["stream"][1:], strict=True):
-        found.setdefault(describe(session, site), set()).add(gpus.stream_names.get(stream, "CPU"))
+    for payer, stream in zip(records["code"][:-1], records["stream"][1:], strict=True):
+        found.setdefault(describe(session, payer), set()).add(gpus.stream_names.get(stream, "CPU"))
     return found
 
 

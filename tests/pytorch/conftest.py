@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from layerclock._torch import adapter
-from layerclock._torch.walker import sessions, thread
+from layerclock._frameworks.torch import adapter
+from layerclock._frameworks.torch.walker import sessions, thread
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ from torch import nn
 
 import layerclock
 from layerclock import _core
-from layerclock._results.streams import SharedStream
-from layerclock._torch import gpus
+from layerclock._frameworks.torch import gpus
+from layerclock._runtime.streams import SharedStream
 
 
 def test_on_a_fake_gpu(tmp_path):

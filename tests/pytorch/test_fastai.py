@@ -24,7 +24,7 @@ from fastai.learner import (
 from torch import nn
 
 import layerclock
-from layerclock._torch import fastai_callback
+from layerclock._frameworks.torch.fastai import callback
 from layerclock.fastai import ProfileCallback
 
 TRAIN = [
@@ -137,7 +137,7 @@ def test_each_span_holds_its_own_work_and_no_callbacks(learner, monkeypatch):
         return spend
 
     learner.to_my_profile().create_opt()
-    monkeypatch.setattr(fastai_callback, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(callback, "perf_counter", lambda: now[0])
     learner.my_profile._spans._clock = lambda: now[0]
     learner.model.forward = spending(1, learner.model.forward)
     learner.loss_func = spending(2, learner.loss_func)

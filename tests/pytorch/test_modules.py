@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import layerclock
 from layerclock import LayerclockError, _core
-from layerclock._torch import private_torch
-from layerclock._torch.walker import sessions
+from layerclock._frameworks.torch import private_torch
+from layerclock._frameworks.torch.walker import sessions
 
 X = torch.randn(8, 4)
 
@@ -69,11 +69,11 @@ class Spy:
 
     def note(self, name):
         records = _core.read(self.start)[0]
-        sites = records["site"][records["channel"] == self.session.journal.channel]
+        payers = records["code"][records["channel"] == self.session.journal.channel]
         payer = None
-        if len(sites) and sites[-1] >= 0:
-            site, paths = self.session.journal.sites[sites[-1]], self.session.tree.timed_paths()
-            payer = " ".join([site.phase, *(paths[layer] for layer in site.layers[-1:])])
+        if len(payers) and payers[-1] >= 0:
+            payer, paths = self.session.journal.payers[payers[-1]], self.session.tree.timed_paths()
+            payer = " ".join([payer.phase, *(paths[layer] for layer in payer.layers[-1:])])
         self.seen.setdefault(name, set()).add(payer)
 
     def payers(self):

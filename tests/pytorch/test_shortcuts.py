@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import layerclock
 from layerclock import _core
-from layerclock._torch import hooks, shortcuts
-from layerclock._torch.walker import sessions
+from layerclock._frameworks.torch import hooks, shortcuts
+from layerclock._frameworks.torch.walker import sessions
 
 
 class Busy(nn.Module):
@@ -36,8 +36,8 @@ def records(scope, settings):
     for rows in (8, 8, 3):
         with scope():
             (model(torch.ones(rows, 4)) + model(torch.ones(rows, 4))).backward()
-    sites = sessions[id(model)].journal.sites
-    written = [sites[each] if each >= 0 else each for each in _core.read(start)[0]["site"]]
+    payers = sessions[id(model)].journal.payers
+    written = [payers[each] if each >= 0 else each for each in _core.read(start)[0]["code"]]
     shapes = [row.output_shape for row in layerclock.report(model)]
     layerclock.remove(model)
     return written, shapes

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import layerclock
-from layerclock._results import journal
+from layerclock._analysis import journal
 
 LEAVES = ["first", "block/0", "block/1", "block/2", "head"]
 

@@ -12,9 +12,9 @@ from importlib import metadata
 from importlib.util import find_spec
 
 from layerclock._errors import LayerclockError, gist
-from layerclock._render.prose import EXECUTION_NAMES
-from layerclock._render.text import printable
-from layerclock._support import check_keras, check_tensorflow, keras_caveats
+from layerclock._export.tables.prose import EXECUTION_NAMES
+from layerclock._export.text import printable
+from layerclock._frameworks.versions import check_keras, check_tensorflow, keras_caveats
 
 _PACKAGES = (
     "numpy",
@@ -32,7 +32,7 @@ _FAILED = "FAILED: "
 def build(_: argparse.Namespace) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     check_tensorflow()
-    from layerclock._tensorflow import op_cache, op_library, op_recipe
+    from layerclock._frameworks.tensorflow.op import op_cache, op_library, op_recipe
 
     path = op_cache.obtain(must_keep=True)
     op_library.load()
@@ -72,7 +72,8 @@ def _tensorflow() -> Iterator[tuple[str, str]]:
     check_tensorflow()
     import tensorflow as tf
 
-    from layerclock._tensorflow import op_cache, op_recipe, self_test
+    from layerclock._frameworks.keras import self_test
+    from layerclock._frameworks.tensorflow.op import op_cache, op_recipe
 
     for device in tf.config.list_physical_devices("GPU"):
         name = tf.config.experimental.get_device_details(device).get("device_name", "unknown")

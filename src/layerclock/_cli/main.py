@@ -11,10 +11,10 @@ from importlib import metadata
 
 import layerclock
 from layerclock._cli import doctor, script
-from layerclock._files import saving
-from layerclock._render.lines import SORTS
-from layerclock._render.text import printable
-from layerclock._results.sites import TENSORFLOW_EXECUTIONS
+from layerclock._export import saving
+from layerclock._export.tables.lines import SORTS
+from layerclock._export.text import printable
+from layerclock._model.records import TENSORFLOW_EXECUTIONS
 
 _FORMATS = "The suffix picks the format: .json, .html, .png, .svg, .trace.json, .prof or .csv"
 _FAILED_GATE, _ERROR, _INTERRUPTED = 1, 2, 130

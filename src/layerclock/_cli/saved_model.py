@@ -68,7 +68,7 @@ def _load(path: str) -> Any:
 def _generated_input(model: Any, batch_size: int, shapes: Sequence[tuple[int, ...]]) -> Any:
     import keras
 
-    from layerclock._tensorflow.layer_inputs import random_values
+    from layerclock._frameworks.tensorflow.single_layer.layer_inputs import random_values
 
     declared = getattr(model, "inputs", None) or [keras.Input(shape) for shape in shapes]
     if not declared or (shapes and len(shapes) != len(declared)):

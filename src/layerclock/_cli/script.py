@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from layerclock._errors import LayerclockError, log
-from layerclock._files import saving
-from layerclock._patching import AfterImport
-from layerclock._results.profile import Profile
-from layerclock._results.selection import Selection
-from layerclock._tensorflow.training_watch import TrainingWatch
+from layerclock._export import saving
+from layerclock._frameworks.keras.training_watch import TrainingWatch
+from layerclock._frameworks.patching import AfterImport
+from layerclock._model.profile import Profile
+from layerclock._runtime.selection import Selection
 
 
 def run(options: argparse.Namespace) -> int:

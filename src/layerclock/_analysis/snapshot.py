@@ -1,0 +1,224 @@
+"""Turn a journal and a description of the model into a `Profile`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from layerclock._analysis.history import History, Series
+from layerclock._analysis.journal import Journal
+from layerclock._analysis.merging import straggler_of
+from layerclock._analysis.spans import nested_spans
+from layerclock._analysis.totals import LEAD, Figure, Totals
+from layerclock._errors import LayerclockError
+from layerclock._model.profile import Event, Phases, Profile, Row, Timing
+from layerclock._model.records import MODES, PHASES, REGION, Clock, Mode, Phase, Shape
+from layerclock._runtime.sampling import Overhead
+
+
+@dataclass(frozen=True)
+class LayerFacts:
+    """What an adapter knows of a timed layer."""
+
+    number: int  # as in `Site.layers`
+    parent: int | None  # the nearest ancestor that is timed too
+    name: str
+    path: str
+    type: str
+    params: int
+    output_shape: Shape | tuple[Shape | None, ...] | None
+    caveat: str | None = None
+
+
+def take_snapshot(
+    journals: Sequence[Journal],
+    devices: Sequence[str],
+    mode: Mode | None,
+    *,
+    model: str,
+    layers: Sequence[LayerFacts],
+    notes: Sequence[str] = (),
+    every: int = 1,
+    gpus: Mapping[int, str] = MappingProxyType({}),
+    advice: str = "",
+) -> Profile:
+    """There is a journal for each replica. The first also holds what they have in common.
+
+    `gpus` names the device of each stream, and `devices` that of a replica that used none.
+    `advice` is for a model of which no step was timed.
+    """
+    histories = [journal.snapshot() for journal in journals]
+    mode = _choose(histories[0], mode, model, notes or [advice])
+    callbacks = journals[0].batches.callback_timings()
+    lifecycle = journals[0].lifecycle.snapshot()
+
+    def overhead_of(series: Series) -> Overhead | None:
+        since = int(series.shown.latest[0].host_starts[0])
+        return histories[0].stopwatch.overhead(series.mode, since)
+
+    def profile_of(journal: Journal, device: str, history: History) -> Profile | None:
+        series = history.best(mode)
+        if series is None:
+            return None
+        totals, overhead = series.shown, overhead_of(series)
+        timings = totals.statistics.timings()
+
+        def device_of(stream: int) -> str:
+            return gpus.get(stream, "GPU") if stream and series.on_gpu else device
+
+        paths = {layer.number: layer.path for layer in layers}
+        rows = [_row(layer, series, timings) for layer in _execution_order(layers, totals)]
+        return Profile(
+            model=model,
+            mode=mode,
+            execution=series.execution,
+            device="+".join(sorted(set(map(device_of, totals.streams)))) or device,
+            clock=_clock(series.on_gpu),
+            batch_shape=totals.batch_shapes.most_common(1)[0][0],
+            step=timings[Figure("step")],
+            step_host=timings.get(Figure("step", host=True)),
+            phases=Phases(*(timings.get(Figure("phase", phase)) for phase in PHASES)),
+            callbacks=callbacks.get((mode, "batch")),
+            layers=tuple(row for row in rows if row.type != REGION or row._both),
+            lifecycle=lifecycle,
+            events=tuple(
+                Event(
+                    number,
+                    span.path,
+                    span.phase,
+                    span.start / 1e9,
+                    span.end / 1e9,
+                    device_of(span.stream),
+                )
+                for number, step in enumerate(totals.latest, totals.steps - len(totals.latest))
+                for span in nested_spans(step, journal.payers, paths)
+            ),
+            overhead=overhead.ratio if overhead else None,
+            warmup=series.warm_up.steps,
+            dropped=history.dropped.records,
+            notes=(*_series_notes(series, history, bool(layers)), *history.dropped.notes(), *notes),
+            _outside=_outside(timings, host=False),
+            _outside_host=_outside(timings, host=True),
+            _lead=timings.get(LEAD),
+            _epoch_callbacks=callbacks.get((mode, "epoch")),
+            _every=every,
+            _overhead_laps=overhead.stopwatch if overhead else 0,
+            _warmup_seconds=series.warm_up.statistics.total(Figure("step")),
+            _only_warmup=not series.timed.steps,
+            _steps_are_calls=series.of_calls,
+        )
+
+    replicas = [
+        profile_of(journal, device, history)
+        for journal, device, history in zip(journals, devices, histories, strict=True)
+    ]
+    return straggler_of([replica for replica in replicas if replica is not None])
+
+
+def _clock(on_gpu: bool) -> Clock:
+    return "cuda_events" if on_gpu else "steady_clock"
+
+
+def _outside(timings: Mapping[Figure, Timing], host: bool) -> dict[str | None, Timing]:
+    return {f.phase: t for f, t in timings.items() if f.kind == "outside" and f.host == host}
+
+
+def _choose(history: History, mode: Mode | None, model: str, notes: Sequence[str]) -> Mode:
+    ran = [each for each in MODES if history.best(each)]
+    if not ran:
+        reasons = [*history.dropped.notes(), *notes]
+        raise LayerclockError(f"No step of {model!r} has been timed. {' '.join(reasons)}")
+    if mode is not None and mode not in ran:
+        others = " or ".join(f"mode={each!r}" for each in ran)
+        raise LayerclockError(f"No {mode} step of {model!r} has been timed. Ask for {others}.")
+    return mode or ran[0]
+
+
+def _series_notes(series: Series, history: History, has_layers: bool) -> Iterator[str]:
+    totals = series.shown
+    if not series.timed.steps:
+        yield (
+            "Every step was warm-up, so these times may include tracing and compiling. "
+            "Run more steps."
+        )
+    if has_layers and not any(figure.kind == "layer" for figure in totals.statistics.columns):
+        yield (
+            "No timed layer ran in these steps. If the layers are called in a tf.function that "
+            "was traced before instrument(), create that function again."
+        )
+    if totals.batch_shapes.most_common(1)[0][1] <= totals.steps / 2:
+        yield f"These steps had {len(totals.batch_shapes)} batch shapes, so their times vary."
+    for other in history.series.values():
+        if other.mode == series.mode and other is not series:
+            steps = other.timed.steps + other.warm_up.steps
+            place = (
+                ""
+                if other.on_gpu == series.on_gpu
+                else f" on the {'GPU' if other.on_gpu else 'CPU'}"
+            )
+            yield f"Steps that ran in {other.execution} mode{place} ({steps:,}) are not included."
+
+
+def _execution_order(layers: Sequence[LayerFacts], totals: Totals) -> Iterator[LayerFacts]:
+    """Parents first, siblings as they first ran, and those that never ran last."""
+    children: dict[int | None, list[LayerFacts]] = {}
+    never = len(totals.statistics.columns)
+    for layer in sorted(
+        layers,
+        key=lambda layer: totals.statistics.columns.get(Figure("layer", None, layer.number), never),
+    ):
+        children.setdefault(layer.parent, []).append(layer)
+
+    def below(parent: int | None) -> Iterator[LayerFacts]:
+        for layer in children.get(parent, []):
+            yield layer
+            yield from below(layer.number)
+
+    return below(None)
+
+
+def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) -> Row:
+    on_gpu = series.on_gpu and layer.number in series.shown.gpu_layers
+
+    def timing(kind: str, phase: Phase | None, host: bool = False) -> Timing | None:
+        return timings.get(Figure(kind, phase, layer.number, host)) if on_gpu or not host else None
+
+    forward, backward = timing("layer", "forward"), timing("layer", "backward")
+    calls = series.shown.calls[layer.number]
+    if layer.caveat:
+        note = layer.caveat
+    elif layer.type == REGION:
+        note = None
+    elif backward and not forward:
+        note = "its output is unused, so only its gradient is computed"
+    elif not forward:
+        unused = "" if series.execution == "eager" else ", or its output is unused"
+        note = f"did not run: not called{unused}"
+    elif not calls:
+        note = "not called itself: these are its children's times"
+    elif not backward and series.mode == "train":
+        note = "no gradient is computed for it"
+    else:
+        note = None
+    return Row(
+        name=layer.name,
+        path=layer.path,
+        type=layer.type,
+        depth=layer.path.count("/") + 1,
+        params=layer.params,
+        output_shape=layer.output_shape,
+        calls=calls / forward.count if forward else 0.0,
+        forward=forward,
+        backward=backward,
+        forward_self=timing("self", "forward"),
+        backward_self=timing("self", "backward"),
+        forward_host=timing("layer", "forward", host=True),
+        backward_host=timing("layer", "backward", host=True),
+        clock=_clock(on_gpu if forward else series.on_gpu),
+        note=note,
+        _both=timing("layer", None),
+        _both_self=timing("self", None),
+        _both_host=timing("layer", None, host=True),
+        _both_self_host=timing("self", None, host=True),
+    )

@@ -1,0 +1,225 @@
+"""Cut one model's stream of records into steps."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerclock._model.records import Mode, Signal, read_run_tag
+
+Records: TypeAlias = NDArray[np.void]
+
+# A call of the model waits for its backward pass only while the waiting calls stay within these.
+MAX_WAITING_CALLS = 2048
+MAX_WAITING_RECORDS = 2**19
+
+
+def select(records: Records, wanted: NDArray[np.bool_]) -> Records:
+    """`records[wanted]`, which NumPy would copy field by field."""
+    return records if wanted.all() else records.compress(wanted)
+
+
+def join(pieces: Sequence[Records]) -> Records:
+    """`np.concatenate`, which would compare the fields of every piece."""
+    return np.frombuffer(b"".join([piece.tobytes() for piece in pieces]), pieces[0].dtype)
+
+
+@dataclass(eq=False)
+class Step:
+    """The records of a step, in pieces. A piece's last record only says when the piece ended."""
+
+    mode: Mode | None  # None in the user's own loop, where the backward pass decides
+    in_fit: bool = False
+    pieces: list[Records] = field(default_factory=list)
+    size: int = 0
+    warm_up: bool = False
+    is_call: bool = False  # just a call of the model and its backward pass
+    resumed: int = 0
+    past_forward: bool = False
+
+    def extend(self, pieces: Sequence[Records], warm_up: bool) -> None:
+        self.pieces += pieces
+        self.size += sum(map(len, pieces))
+        self.warm_up |= warm_up
+
+
+@dataclass
+class _Thread:
+    """Where one thread's records stand."""
+
+    step: Step | None = None  # the step under way
+    ended: Step | None = None  # a run's latest step, which also gets what is left of the run
+    unread: Records | None = None  # the records since the last signal
+    last_call: Step | None = None  # of the model, in the user's own loop
+    next_call: Step | None = None  # holds the regions that came before it
+    skipping: bool = False  # the last call is not timed, and has not had its backward pass
+
+
+class StepCutter:
+    """Takes records in batches of any size, and gives out steps once they are whole."""
+
+    def __init__(self) -> None:
+        self.dropped = 0
+        self._finished: list[Step] = []
+        self._threads: dict[int, _Thread] = {}
+        self._calls: dict[tuple[int, int], list[Step]] = {}  # by lane and tag, oldest first
+        self._waiting: dict[Step, tuple[int, int]] = {}  # the same calls, oldest first
+        self._waiting_size = 0
+        self._warm_ups: deque[int] = deque(maxlen=2**14)
+        self._last_warm_up_used = -1
+
+    def feed(self, records: Records) -> list[Step]:
+        """Read more records, and return the steps that they complete."""
+        is_warm_up = records["code"] == Signal.WARM_UP
+        if is_warm_up.any():
+            self._warm_ups.extend(np.sort(records["time"][is_warm_up]).tolist())
+            records = select(records, ~is_warm_up)
+        for thread in np.unique(records["thread_id"]).tolist():
+            self._read_thread(thread, select(records, records["thread_id"] == thread))
+        self._limit_waiting()
+        finished, self._finished = self._finished, []
+        return finished
+
+    def lose(self, count: int) -> None:
+        """Records are missing here, so no unfinished step can be trusted."""
+        self.dropped += count
+        self._threads.clear()
+        self.forget_waiting()
+
+    def forget_waiting(self) -> None:
+        self._calls.clear()
+        self._waiting.clear()
+        self._waiting_size = 0
+
+    def waiting(self) -> list[Step]:
+        """Calls of the model that are whole unless another backward pass is still to come."""
+        under_way = {thread.step for thread in self._threads.values()}
+        return [step for step in self._waiting if step not in under_way]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._threads or self._waiting)
+
+    def _read_thread(self, number: int, records: Records) -> None:
+        thread = self._threads.pop(number, None) or _Thread()
+        if thread.unread is not None:
+            records = join([thread.unread, records])
+        (positions,) = np.nonzero(records["code"] < 0)
+        signals, tags = (records[name][positions].tolist() for name in ("code", "tag"))
+        times = records["time"]
+        start = 0
+        for end, signal, tag in zip(positions.tolist(), signals, tags, strict=True):
+            if thread.step is not None and end > start:
+                warm_up = self._saw_warm_up(int(times[start]), int(times[end]))
+                thread.step.extend([records[start : end + 1]], warm_up)
+            self._obey(thread, signal, (number, tag))
+            start = end + 1
+        thread.unread = records[start:] if thread.step else None
+        if thread.step or thread.next_call or thread.skipping or thread.last_call in self._waiting:
+            self._threads[number] = thread
+        if len(self._threads) > 2 * MAX_WAITING_CALLS:  # threads come and go
+            self._threads = {
+                number: thread
+                for number, thread in self._threads.items()
+                if thread.step or thread.last_call in self._waiting
+            }
+
+    def _saw_warm_up(self, start: int, end: int) -> bool:
+        """Whether something was compiled during this piece, or before it with no piece since."""
+        if not self._warm_ups or self._warm_ups[-1] <= min(start, self._last_warm_up_used):
+            return False
+        index = bisect_right(self._warm_ups, end)
+        if index == 0:
+            return False
+        latest = self._warm_ups[index - 1]
+        unused = latest > self._last_warm_up_used
+        self._last_warm_up_used = max(latest, self._last_warm_up_used)
+        return unused or latest >= start
+
+    def _obey(self, thread: _Thread, signal: int, key: tuple[int, int]) -> None:
+        step, ended = thread.step, thread.ended
+        thread.step = thread.ended = None
+        if ended is not None:
+            if signal == Signal.RUN_END and step is not None:
+                ended.extend(step.pieces, step.warm_up)
+            self._finished.append(ended)
+        if step in self._waiting:
+            self._set_aside(step, aborted=signal == Signal.ABORT)
+
+        if signal in (Signal.RUN_BEGIN, Signal.STEP_END):
+            thread.step = Step(*read_run_tag(key[1]))
+            if signal == Signal.STEP_END and step is not None:
+                thread.ended, thread.step.in_fit = step, step.in_fit
+        elif signal == Signal.CALL_BEGIN:
+            thread.step = thread.last_call = self._begin_call(
+                key, thread.next_call or Step(mode=None)
+            )
+            thread.next_call, thread.skipping = None, False
+        elif signal == Signal.CALL_RESUME:
+            thread.step = self._resume_call(key)
+        elif signal == Signal.REGION:
+            thread.step = None if thread.skipping else self._host_of_region(thread, bool(key[1]))
+        elif signal == Signal.SKIP_BEGIN:
+            thread.last_call, thread.next_call, thread.skipping = None, None, True
+        elif signal == Signal.SKIP_END:
+            thread.skipping = False
+        elif signal == Signal.ABORT:
+            thread.next_call = None
+
+    def _host_of_region(self, thread: _Thread, backward: bool) -> Step | None:
+        """The call before a region, unless its backward pass is over: then the call after."""
+        call = thread.last_call
+        if call in self._waiting and (backward or not call.past_forward):
+            call.past_forward |= backward
+            self._waiting_size -= call.size
+            return call
+        if thread.next_call is None or thread.next_call.size > MAX_WAITING_RECORDS:
+            thread.next_call = Step(mode=None)
+        return None if backward else thread.next_call
+
+    def _begin_call(self, key: tuple[int, int], step: Step) -> Step:
+        """A traced call has one tag for all its runs. A backward pass ends those before it."""
+        earlier = self._calls.get(key, [])
+        if earlier and earlier[-1].past_forward:
+            self._finished += map(self._stop_waiting, list(earlier))
+        self._calls.setdefault(key, []).append(step)
+        self._waiting[step], step.is_call = key, True
+        return step
+
+    def _resume_call(self, key: tuple[int, int]) -> Step | None:
+        """Backward passes come in the reverse order of the calls that share a tag."""
+        if key not in self._calls:
+            self.dropped += 1
+            return None
+        step = min(reversed(self._calls[key]), key=lambda step: step.resumed)
+        step.resumed += 1
+        step.past_forward = True
+        self._waiting_size -= step.size
+        return step
+
+    def _set_aside(self, step: Step, aborted: bool) -> None:
+        self._waiting_size += step.size
+        if aborted:
+            self._stop_waiting(step)
+
+    def _limit_waiting(self) -> None:
+        under_way = {thread.step for thread in self._threads.values()}
+        while len(self._waiting) > MAX_WAITING_CALLS or self._waiting_size > MAX_WAITING_RECORDS:
+            oldest = next((step for step in self._waiting if step not in under_way), None)
+            if oldest is None:
+                return
+            self._finished.append(self._stop_waiting(oldest))
+
+    def _stop_waiting(self, step: Step) -> Step:
+        key = self._waiting.pop(step)
+        self._waiting_size -= step.size
+        self._calls[key].remove(step)
+        if not self._calls[key]:
+            del self._calls[key]
+        return step

@@ -1,0 +1,131 @@
+"""Add a step's intervals up into figures, and steps into totals."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerclock._analysis.intervals import Intervals
+from layerclock._analysis.statistics import Statistics
+from layerclock._model.records import EXECUTIONS, PASSES, Execution, Payer, Shape
+
+LATEST_STEPS = 8
+
+
+class Figure(NamedTuple):
+    """One of the quantities that are measured in each step."""
+
+    kind: str  # "step", "phase", "layer" (with its children), "self", "outside" (layers) or "lead"
+    phase: str | None = None  # None for both passes together
+    layer: int | None = None
+    host: bool = False  # the time that the host took to queue it on a GPU
+
+
+LEAD = Figure("lead")  # how far the host typically was ahead of the GPU, within the model
+
+
+def _figures_of(payer: Payer) -> list[Figure]:
+    figures = [Figure("step"), Figure("phase", payer.phase)]
+    for phase in (payer.layers_pass, None):
+        figures += [Figure("layer", phase, layer) for layer in payer.layers]
+        figures += [Figure("self", phase, layer) for layer in payer.layers[-1:]]
+    if not payer.layers:
+        figures.append(Figure("outside", payer.phase))
+        figures += [Figure("outside")] if payer.phase in PASSES else []
+    return figures
+
+
+class StepPattern:
+    """How to add up a step that visits sites in a given order. Most steps of a model share one."""
+
+    def __init__(self, intervals: Intervals, all_payers: Sequence[Payer]) -> None:
+        payers = [all_payers[index] for index in intervals.payers.tolist()]
+        terms: dict[Figure, list[int]] = {}
+        for position, payer in enumerate(payers):
+            for figure in _figures_of(payer):
+                terms.setdefault(figure, []).append(position)
+        self.figures = list(terms)
+        self._positions = np.concatenate(list(terms.values()))
+        self._last_terms = np.cumsum(list(map(len, terms.values()))) - 1
+        self.length = len(payers)
+
+        streams = list(zip(payers, intervals.streams.tolist(), strict=True))
+        self.streams = {stream for payer, stream in streams if stream and payer.in_model}
+        self.gpu_layers = {layer for payer, stream in streams if stream for layer in payer.layers}
+        self._in_model = [position for position, payer in enumerate(payers) if payer.in_model]
+        if self.streams:
+            self.figures += [*(figure._replace(host=True) for figure in terms), LEAD]
+
+        self.calls = Counter(payer.layers[-1] for payer in payers if payer.starts_call)
+        self.ran_model = bool(self._in_model)
+        self.has_backward = any(payer.in_model and payer.backward for payer in payers)
+        self.batch_shape = next((s.batch_shape for s in payers if s.batch_shape is not None), None)
+        # Python brackets even a compiled step, so ask the records nearest to the layers.
+        witness = max(
+            range(len(payers)), key=lambda i: (payers[i].in_model, bool(payers[i].layers))
+        )
+        self.execution: Execution = EXECUTIONS[int(intervals.executions[witness])]
+
+    def seconds(self, steps: Intervals) -> NDArray[np.float64]:
+        """A row for each of some steps that took this route, and a column for each figure."""
+        columns = [self._add_up(steps.lengths)]
+        if self.streams:
+            columns.append(self._add_up(steps.host_ends - steps.host_starts))
+            leads = (steps.ends - steps.host_ends).reshape(-1, self.length)[:, self._in_model]
+            columns.append(np.median(leads, axis=1, keepdims=True))
+        return np.hstack(columns) / 1e9
+
+    def _add_up(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+        """As a running total is cheaper than a sum for each figure, take differences of that."""
+        terms = lengths.reshape(-1, self.length).take(self._positions, axis=1)
+        totals: NDArray[np.int64] = terms.cumsum(axis=1).take(self._last_terms, axis=1)
+        return np.diff(totals, prepend=0)
+
+
+class StepPatterns:
+    """The routes that were taken lately, since working one out takes longer than using it."""
+
+    _KEPT = 32
+
+    def __init__(self, payers: Sequence[Payer]) -> None:
+        self._payers = payers
+        self._patterns: dict[bytes, StepPattern] = {}
+
+    def of(self, steps: Intervals, bounds: Iterable[tuple[int, int]]) -> Iterator[StepPattern]:
+        """The route of each step, given where it starts and stops in `steps`."""
+        keys = np.column_stack([steps.payers, steps.streams, steps.executions])
+        for start, stop in bounds:
+            key = keys[start:stop].tobytes()
+            if key not in self._patterns:
+                if len(self._patterns) >= self._KEPT:
+                    del self._patterns[next(iter(self._patterns))]
+                self._patterns[key] = StepPattern(steps.part(start, stop), self._payers)
+            yield self._patterns[key]
+
+
+class Totals:
+    """What a group of steps adds up to."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.statistics: Statistics[Figure] = Statistics()
+        self.calls: Counter[int] = Counter()
+        self.batch_shapes: Counter[Shape | None] = Counter()
+        self.streams: set[int] = set()
+        self.gpu_layers: set[int] = set()
+        self.latest: deque[Intervals] = deque(maxlen=LATEST_STEPS)
+
+    def add(self, pattern: StepPattern, steps: Intervals, seconds: NDArray[np.float64]) -> None:
+        count, length = len(seconds), pattern.length
+        self.statistics.add(pattern.figures, seconds)
+        self.steps += count
+        self.calls.update({layer: calls * count for layer, calls in pattern.calls.items()})
+        self.batch_shapes[pattern.batch_shape] += count
+        self.streams |= pattern.streams
+        self.gpu_layers |= pattern.gpu_layers
+        latest = range(count)[-LATEST_STEPS:]
+        self.latest.extend(steps.part(i * length, (i + 1) * length) for i in latest)

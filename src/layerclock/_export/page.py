@@ -1,0 +1,176 @@
+"""A profile as one HTML page that needs nothing else. It reads whole without its script."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import html
+from collections.abc import Iterator
+from importlib import resources
+
+from layerclock._export.tables import prose, straggler
+from layerclock._export.tables.lines import Cost, Line, children_of, line_of, share
+from layerclock._export.text import dimensions, duration, in_unit, percent, printable, unit_for
+from layerclock._export.trace import extent, steps_of
+from layerclock._model.profile import Profile, Row
+from layerclock._model.records import PASSES
+
+_OPEN_ROWS = 80  # a tree with more starts folded
+_LEVEL_PIXELS = 24
+
+
+def _text(content: str) -> str:
+    return html.escape(printable(content))
+
+
+def to_html(profile: Profile) -> str:
+    style, script = (
+        resources.files(__package__).joinpath(name).read_text("utf-8")
+        for name in ("page.css", "page.js")
+    )
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    title, steps = prose.header(profile)
+    sections = [*_summary(profile), *_phases(profile), *_timeline(profile), *_layers(profile)]
+    return "\n".join(
+        [
+            '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
+            f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f"<title>{_text(profile.model)} · layerclock</title>",
+            f"<style>{style}</style></head><body>",
+            f"<header><h1>{_text(profile.model)}</h1>",
+            f"<p>{_text(title.removeprefix(f'{profile.model}: '))}<br>{_text(steps)}</p></header>",
+            *sections,
+            f"<footer>Made by layerclock.</footer><script>{script}</script></body></html>\n",
+        ]
+    )
+
+
+def _summary(profile: Profile) -> Iterator[str]:
+    several = len(profile.replicas) > 1
+    for verdict in (prose.verdict(profile), straggler.verdict(profile) if several else None):
+        if verdict:
+            yield f'<p class="verdict">{_text(verdict)}</p>'
+    for note in prose.warnings(profile):
+        yield f'<p class="warning">{_text(note)}</p>'
+
+
+def _phases(profile: Profile) -> Iterator[str]:
+    costs = {phase: cost for phase, each in profile.phases.items() if (cost := Cost.of(each))}
+    yield '<section><h2>Where the step goes</h2><div class="split">'
+    total = sum(cost.weight for cost in costs.values()) or 1
+    for phase, cost in costs.items():
+        yield f'<i class="{phase}" style="width:{cost.weight / total:.3%}" title="{phase}"></i>'
+    yield '</div><ul class="legend">'
+    for phase, cost in costs.items():
+        amount = f"{duration(cost.median)} · {_text(percent(share(cost.weight, profile)))}"
+        yield f'<li><i class="{phase}"></i>{phase}<b>{amount}</b></li>'
+    calls = prose.STEPS_ARE_CALLS if profile._steps_are_calls else None
+    remarks = filter(None, [prose.callbacks(profile), prose.overhead(profile), calls])
+    yield f'</ul><p class="aside">{_text(" ".join(remarks))}</p></section>'
+
+
+def _timeline(profile: Profile) -> Iterator[str]:
+    """Of the latest steps, the one whose length is nearest to the median."""
+    steps = steps_of(profile)
+    if not steps:
+        return
+    events = min(
+        steps,
+        key=lambda step: abs(
+            sum(e.end - e.start for e in step if not e.path) - profile.step.median
+        ),
+    )
+    start, end = extent(events)
+    length = end - start or 1.0
+    spans, open_until = [], [end]  # events come parents first
+    for event in events:
+        level = 0
+        if event.path:
+            while len(open_until) > 1 and open_until[-1] <= event.start:
+                open_until.pop()
+            level = len(open_until)
+        open_until[level:] = [event.end]
+        tip = f"{event.path} {event.phase}: {duration(event.end - event.start)}".strip()
+        place = f"left:{(event.start - start) / length:.4%};top:{level * _LEVEL_PIXELS}px"
+        label = f"<bdi>{_text(event.path.rpartition('/')[2] or event.phase)}</bdi>"
+        spans.append(
+            (
+                level,
+                f'<span class="{event.phase}{" layer" * bool(level)}" title="{_text(tip)}" '
+                f'style="{place};width:{(event.end - event.start) / length:.4%}">{label}</span>',
+            )
+        )
+    height = (max(level for level, _ in spans) + 1) * _LEVEL_PIXELS
+    yield (
+        f"<section><h2>One step <small>{duration(end - start)}</small><label>Zoom "
+        '<input id="zoom" type="range" min="0" max="7" step="0.1" value="0"></label></h2>'
+        f'<div class="scroll"><div id="timeline" style="height:{height}px">'
+    )
+    yield from (span for _, span in spans)
+    yield "</div></div></section>"
+
+
+def _layers(profile: Profile) -> Iterator[str]:
+    unit_name, unit = unit_for(profile.step.median)
+    children = children_of(profile.layers)
+    lines = {row.path: line_of(row, "", own=False) for row in profile.layers}
+    longest = max((line.weight() for line in lines.values()), default=0) or 1
+    folded = len(profile.layers) > _OPEN_ROWS
+
+    def below(parent: str, level: int) -> Iterator[str]:
+        for row in children[parent]:
+            line = lines[row.path]
+            state = f' aria-expanded="{str(not folded).lower()}"' if children[row.path] else ""
+            yield (
+                f'<tr data-level="{level}" data-path="{_text(row.path)}">'
+                f'<th scope="row" style="--level:{level}" title="{_text(row.path)}">'
+                f"{_name(row, parent, line, state)}</th>"
+                f"{''.join(_cells(row, line, profile, unit))}{_bars(line, longest)}</tr>"
+            )
+            yield from below(row.path, level + 1)
+
+    columns = ["Type", "Output", "Params", "Forward", "Backward", "Total"]
+    columns += ["Host"] * bool(profile.step_host)
+    columns += ["Bootstraps"] * (profile.bootstraps is not None) + ["Spread", "Share"]
+    yield (
+        f"<section><h2>Layers <small>{len(profile.layers):,}</small>"
+        '<label><input id="filter" type="search" placeholder="Filter" aria-label="Filter"></label>'
+        '</h2><div class="scroll"><table id="layers"><thead><tr>'
+    )
+    yield from (f'<th scope="col"><button>{name}</button></th>' for name in ("Layer", *columns))
+    yield "<td></td></tr></thead><tbody>"
+    yield from below("", 0)
+    legend = f"Times are medians in {unit_name} a step, and a parent includes its children."
+    legend += f" {prose.clocks(profile) or ''} Click a heading to sort."
+    yield f'</tbody></table></div><p class="aside">{_text(legend)}</p></section>'
+
+
+def _name(row: Row, parent: str, line: Line, state: str) -> str:
+    name = f"<bdi>{_text(row.path.removeprefix(f'{parent}/') + line.label)}</bdi>"
+    note = f"<small>{_text(row.note)}</small>" if row.note else ""
+    return f"<button{state}>{name}</button>{note}" if state else name + note
+
+
+def _cells(row: Row, line: Line, profile: Profile, unit: float) -> Iterator[str]:
+    def number(value: float | None, shown: str) -> str:
+        return f'<td data-value="{-1 if value is None else value}">{_text(shown)}</td>'
+
+    shape = row.output_shape
+    several = shape and any(isinstance(each, tuple) for each in shape)
+    output = "" if shape is None else f"{len(shape)} outputs" if several else dimensions(shape)  # type: ignore[arg-type]
+    yield f'<td class="word">{_text(row.type)}</td><td class="word">{_text(output)}</td>'
+    yield number(row.params, f"{row.params:,}" if row.params else "")
+    costs = [line.forward, line.backward, Cost.sum([line.forward, line.backward])]
+    for cost in costs + [line.host] * bool(profile.step_host):
+        yield number(cost.median, in_unit(cost.median, unit)) if cost else number(None, "-")
+    if profile.bootstraps is not None:
+        yield number(row.bootstraps, "-" if row.bootstraps is None else f"{row.bootstraps:,}")
+    yield number(line.spread, "" if line.spread is None else f"±{line.spread:.0%}")
+    yield number(line.weight(), percent(share(line.weight(), profile)) if line.weight() else "")
+
+
+def _bars(line: Line, longest: float) -> str:
+    bars = (f'<i class="{p}" style="width:{line.weight(p) / longest:.2%}"></i>' for p in PASSES)
+    return f'<td class="bars"><div>{"".join(bars)}</div></td>'

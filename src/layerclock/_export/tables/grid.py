@@ -1,0 +1,112 @@
+"""Lay lines out in columns, within a given width."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.cells import cell_len, chop_cells
+from rich.table import Table as Grid
+from rich.text import Text
+
+from layerclock._export.tables.lines import Cost, Line, share
+from layerclock._export.text import in_unit, percent, printable
+from layerclock._model.profile import Profile
+
+_BAR = 10
+_LEAST_TYPE = 7  # a type cut shorter than this tells nothing
+_LEAST_NAME = 12
+
+
+def layout(
+    profile: Profile,
+    layers: Sequence[Line],
+    rest: Sequence[Line],
+    *,
+    headings: tuple[str, str],
+    notes: Sequence[str],
+    unit: float,
+    width: int,
+) -> Grid:
+    """Figures and names are never cut. A type is shortened or left out, and a long name folded."""
+    lines = [*layers, *rest]
+    figures = _figures(profile, layers, rest, unit)
+    room = width - _BAR - sum(max(map(len, [name, *cells])) + 1 for name, cells in figures.items())
+    names = [
+        printable(line.label) + (f" [{notes.index(line.note) + 1}]" if line.note else "")
+        for line in lines
+    ]
+    longest_name = max(cell_len(line.branches + n) for line, n in zip(lines, names, strict=True))
+    name_room = max(room - 1, _LEAST_NAME)
+
+    columns = {
+        headings[0]: [_folded(line, n, name_room) for line, n in zip(lines, names, strict=True)]
+    }
+    if (type_room := room - longest_name - 2) >= _LEAST_TYPE and layers:
+        columns[headings[1]] = [_shortened(printable(line.type), type_room) for line in lines]
+    longest = max((line.weight() for line in lines if not line.is_remainder), default=0)
+    bars = ["" if line.is_remainder else _bar(line.weight() / (longest or 1)) for line in lines]
+
+    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    for heading, style in zip(columns, ("", "dim"), strict=False):
+        grid.add_column(heading, no_wrap=True, style=style)
+    for heading in figures:
+        grid.add_column(heading, justify="right", no_wrap=True)
+    grid.add_column(no_wrap=True, width=_BAR, style="cyan")
+    for index, cells in enumerate(zip(*columns.values(), *figures.values(), bars, strict=True)):
+        if index and index == len(layers):
+            grid.add_row()
+        grid.add_row(*map(Text, cells))
+    return grid
+
+
+def _figures(
+    profile: Profile, layers: Sequence[Line], rest: Sequence[Line], unit: float
+) -> dict[str, list[str]]:
+    def time(cost: Cost | None, missing: str) -> str:
+        return in_unit(cost.median, unit) if cost else missing
+
+    lines = [*layers, *rest]
+    blanks = ["-"] * len(layers) + [""] * len(rest)
+    totals = [time(Cost.sum([each.forward, each.backward, each.undivided]), "-") for each in lines]
+    if any(line.backward for line in lines):
+        columns = {
+            "Forward": list(map(time, (line.forward for line in lines), blanks)),
+            "Backward": list(map(time, (line.backward for line in lines), blanks)),
+            "Total": totals,
+        }
+    else:
+        columns = {"Time": totals}
+    if profile.bootstraps is not None:
+        columns["Bootstraps"] = [
+            "-" if x.bootstraps is None else f"{x.bootstraps:,}" for x in lines
+        ]
+    if profile.step_host:
+        columns["Host"] = [time(line.host, "-") for line in lines]
+    if any(line.spread is not None for line in lines):
+        columns["Spread"] = ["" if each.spread is None else f"±{each.spread:.0%}" for each in lines]
+    weights = (line.weight() for line in lines)
+    return columns | {"Share": [percent(share(each, profile)) if each else "" for each in weights]}
+
+
+def _bar(fraction: float) -> str:
+    whole, eighths = divmod(round(fraction * _BAR * 8), 8)
+    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+def _folded(line: Line, name: str, width: int) -> str:
+    """Break after a "/" where that is possible, and keep the tree's lines going."""
+    branches = line.branches[-(width // 4 * 2) :]
+    width -= len(branches)
+    pieces = [""]
+    for part in name.replace("/", "/\0").split("\0"):
+        if cell_len(pieces[-1] + part) <= width:
+            pieces[-1] += part
+        else:
+            pieces += chop_cells(part, width - 1)
+    trunk = branches.replace("├", "│").replace("└", " ")
+    return branches + f"\n{trunk} ".join(filter(None, pieces))
+
+
+def _shortened(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else f"{chop_cells(text, width - 1)[0]}…"

@@ -1,0 +1,199 @@
+"""Choose, group and order the lines of a table."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from layerclock._export.text import counted
+from layerclock._model.profile import Profile, Row, Timing
+from layerclock._model.records import PASSES, PHASES
+from layerclock._runtime.selection import positive_or_none
+
+SORTS = ("total", "forward", "backward")
+
+
+@dataclass(frozen=True)
+class View:
+    sort: str | None = None
+    top: int | None = None
+    depth: int | None = None
+    by_type: bool = False
+
+    @classmethod
+    def parse(cls, sort: str | None, top: int | None, depth: int | None, by_type: bool) -> View:
+        if sort is not None and sort not in SORTS:
+            raise ValueError(f"sort must be 'total', 'forward' or 'backward', not {sort!r}.")
+        return cls(sort, positive_or_none("top", top), positive_or_none("depth", depth), by_type)
+
+    @property
+    def is_tree(self) -> bool:
+        return self.sort is None and self.top is None and not self.by_type
+
+
+class Cost(NamedTuple):
+    """`weight` is the median times the steps in which it ran, so one stall does not sway it."""
+
+    median: float
+    weight: float
+
+    @classmethod
+    def of(cls, timing: Timing | None) -> Cost | None:
+        return cls(timing.median, timing.median * timing.count) if timing else None
+
+    @classmethod
+    def sum(cls, costs: Iterable[Cost | None]) -> Cost | None:
+        present = [cost for cost in costs if cost]
+        return cls(*map(sum, zip(*present, strict=True))) if present else None
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    type: str = ""
+    forward: Cost | None = None
+    backward: Cost | None = None
+    undivided: Cost | None = None  # time that belongs to neither pass
+    host: Cost | None = None  # on a GPU, the time that the host took to queue all of it
+    spread: float | None = None
+    branches: str = ""  # the lines of the tree to its left
+    note: str | None = None
+    is_remainder: bool = False
+    bootstraps: int | None = None
+
+    def weight(self, part: str | None = None) -> float:
+        """That of one pass, or of everything."""
+        parts = [getattr(self, part)] if part in PASSES else [self.forward, self.backward]
+        return sum(cost.weight for cost in (*parts, self.undivided) if cost)
+
+
+def share(weight: float, profile: Profile) -> float:
+    return weight / (profile.step.median * profile.step.count or 1)
+
+
+def spread(timing: Timing | None) -> float | None:
+    """Half the interquartile range over the median."""
+    if timing is None or len(timing.samples) < 4 or not timing.median:
+        return None
+    low, _, high = statistics.quantiles(timing.samples, method="inclusive")
+    return (high - low) / 2 / timing.median
+
+
+def children_of(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """Rows by the path of their nearest ancestor among `rows`; "" for those with none."""
+    children: dict[str, list[Row]] = {"": []}
+    for row in rows:
+        parent = row.path.rpartition("/")[0]
+        while parent not in children:
+            parent = parent.rpartition("/")[0]
+        children[parent].append(row)
+        children[row.path] = []
+    return children
+
+
+def line_of(row: Row, label: str, own: bool) -> Line:
+    forward, backward, both, host = (
+        (row.forward_self, row.backward_self, row._both_self, row._both_self_host)
+        if own
+        else (row.forward, row.backward, row._both, row._both_host)
+    )
+    calls = f" ×{row.calls:.3g}" if row.calls not in (0, 1) else ""
+    costs = Cost.of(forward), Cost.of(backward)
+    return Line(
+        label + calls,
+        row.type,
+        *costs,
+        host=Cost.of(host),
+        spread=spread(both),
+        note=row.note,
+        bootstraps=row.bootstraps,
+    )
+
+
+def _merged(label: str, type: str, lines: Sequence[Line]) -> Line:
+    forward = Cost.sum(line.forward for line in lines)
+    backward = Cost.sum(line.backward for line in lines)
+    host = Cost.sum(line.host for line in lines)
+    counts = [line.bootstraps for line in lines if line.bootstraps is not None]
+    return Line(
+        label, type, forward, backward, host=host, bootstraps=sum(counts) if counts else None
+    )
+
+
+def _bootstraps_besides(whole: int | None, parts: Sequence[Row]) -> int | None:
+    return whole and whole - sum(part.bootstraps or 0 for part in parts)
+
+
+def _shown_rows(profile: Profile, depth: int | None) -> list[Row]:
+    return [row for row in profile.layers if depth is None or row.depth <= depth]
+
+
+def tree_lines(profile: Profile, depth: int | None) -> Iterator[Line]:
+    """A parent's line includes its children."""
+    children = children_of(_shown_rows(profile, depth))
+
+    def below(parent: str, trunk: str) -> Iterator[Line]:
+        for row in children[parent]:
+            last = row is children[parent][-1]
+            twig, stem = ("", "") if not parent else ("└ ", "  ") if last else ("├ ", "│ ")
+            label = row.path.removeprefix(f"{parent}/")
+            yield replace(line_of(row, label, own=False), branches=trunk + twig)
+            yield from below(row.path, trunk + stem)
+
+    return below("", "")
+
+
+def own_lines(profile: Profile, depth: int | None = None) -> list[tuple[Row, Line]]:
+    """Lines that do not overlap: a parent's line holds only what its children's lines do not."""
+    rows = _shown_rows(profile, depth)
+    children = children_of(rows)
+
+    def own_line(row: Row) -> Line:
+        label = f"{row.path} (own)" if children[row.path] else row.path
+        line = line_of(row, label, own=depth is None or row.depth < depth)
+        return replace(line, bootstraps=_bootstraps_besides(row.bootstraps, children[row.path]))
+
+    return [(row, own_line(row)) for row in rows]
+
+
+def layer_lines(profile: Profile, view: View) -> list[Line]:
+    if view.is_tree:
+        return list(tree_lines(profile, view.depth))
+    lines = [line for _, line in own_lines(profile, view.depth)]
+    if view.by_type:
+        types: dict[str, list[Line]] = {}
+        for line in lines:
+            types.setdefault(line.type, []).append(line)
+        lines = [_merged(name, counted(len(each), "layer"), each) for name, each in types.items()]
+    lines.sort(key=lambda line: line.weight(view.sort), reverse=True)
+    if view.top is not None and (rest := lines[view.top :]):
+        label = counted(len(rest), "other type" if view.by_type else "other layer")
+        lines[view.top :] = [replace(_merged(label, "", rest), is_remainder=True)]
+    return lines
+
+
+def rest_lines(profile: Profile, view: View) -> list[Line]:
+    """What the step holds besides the layers shown."""
+
+    def host(phase: str | None) -> Cost | None:
+        return Cost.of(profile._outside_host.get(phase))
+
+    lines = []
+    too_deep = children_of(profile.layers)[""] if view.depth else []
+    if hidden := [line_of(row, "", False) for row in too_deep if row.depth > (view.depth or 0)]:
+        lines.append(_merged("deeper layers", "", hidden))
+    outside = [Cost.of(profile._outside.get(each)) for each in PASSES]
+    if any(outside):
+        forward, backward = outside
+        width = spread(profile._outside.get(None))
+        line = Line("outside layers", "", forward, backward, host=host(None), spread=width)
+        bootstraps = _bootstraps_besides(profile.bootstraps, children_of(profile.layers)[""])
+        lines.append(replace(line, bootstraps=bootstraps))
+    lines += [
+        Line(phase, undivided=Cost.of(timing), host=host(phase), spread=spread(timing))
+        for phase in PHASES
+        if phase not in PASSES and (timing := profile._outside.get(phase))
+    ]
+    return lines

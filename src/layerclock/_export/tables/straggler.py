@@ -1,0 +1,88 @@
+"""Where the slowest replica is behind the others."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table as Grid
+
+from layerclock._analysis.merging import WAITING_PHASES, busy_seconds
+from layerclock._export.tables.prose import where
+from layerclock._export.text import duration, plain
+from layerclock._model.profile import Profile
+from layerclock._model.records import PASSES
+
+_LAYERS_SHOWN = 5
+_LEVEL = 1.05  # replicas closer than this have no straggler worth naming
+
+
+_Part: TypeAlias = tuple[str, float, float]  # its name, the slowest's median and the others'
+
+
+class _Field:
+    """The slowest replica against the others."""
+
+    def __init__(self, profile: Profile) -> None:
+        slowest = max(profile.replicas, key=busy_seconds)
+        others = [replica for replica in profile.replicas if replica is not slowest]
+        busy, usual = busy_seconds(slowest), statistics.median(map(busy_seconds, others))
+        self.facts = f"{where(slowest)} works {duration(busy)} a step, the others {duration(usual)}"
+        self.is_level = busy <= _LEVEL * usual
+        self.phases, layers = (_compare(slowest, others, each) for each in (False, True))
+        self.layers = sorted(layers, key=_gap, reverse=True)[:_LAYERS_SHOWN]
+
+
+def describe(profile: Profile) -> Iterator[RenderableType]:
+    field = _Field(profile)
+    if field.is_level:
+        yield plain(verdict(profile))
+        return
+    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    grid.add_column("Phase or layer", overflow="fold")
+    for heading in ("Straggler", "Others", "Behind by"):
+        grid.add_column(heading, justify="right", no_wrap=True)
+    for line in (*field.phases, *(layer for layer in field.layers if _gap(layer) > 0)):
+        name, own, theirs = line
+        gap = duration(_gap(line)) if _gap(line) > 0 else ""
+        grid.add_row(*map(plain, (name, duration(own), duration(theirs), gap)))
+    yield grid
+    yield plain("")
+    yield plain(verdict(profile), "bold")
+
+
+def verdict(profile: Profile) -> str:
+    field = _Field(profile)
+    if field.is_level:
+        return f"The {len(profile.replicas)} replicas are level: {field.facts}."
+    worst = max((phase for phase in field.phases if phase[0] not in WAITING_PHASES), key=_gap)
+    # A pass is named by its layer if one layer makes up most of the gap.
+    if worst[0] in PASSES and field.layers and _gap(field.layers[0]) > _gap(worst) / 2:
+        worst = field.layers[0]
+    return f"Straggler: {field.facts}. It loses most in {worst[0]}."
+
+
+def _gap(line: _Part) -> float:
+    return line[1] - line[2]
+
+
+def _compare(slowest: Profile, others: list[Profile], layers: bool) -> list[_Part]:
+    theirs = [_medians(other, layers) for other in others]
+    return [
+        (name, own, statistics.median(medians.get(name, 0.0) for medians in theirs))
+        for name, own in _medians(slowest, layers).items()
+    ]
+
+
+def _medians(profile: Profile, layers: bool) -> dict[str, float]:
+    if not layers:
+        return {phase: timing.median for phase, timing in profile.phases.items() if timing}
+    return {
+        f"{row.path} {each}": timing.median
+        for row in profile.layers
+        for each, timing in zip(PASSES, (row.forward_self, row.backward_self), strict=True)
+        if timing
+    }

@@ -1,0 +1,50 @@
+"""Numbers and users' names as they are shown to a person."""
+
+from __future__ import annotations
+
+from rich.text import Text
+
+from layerclock._model.records import Shape
+
+
+def printable(text: str) -> str:
+    """Spell out whatever a terminal would obey, such as escape codes and line breaks."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def plain(content: str, style: str = "") -> Text:
+    """Text that neither `rich` nor a terminal takes for instructions."""
+    return Text(printable(content), style)
+
+
+def unit_for(seconds: float) -> tuple[str, float]:
+    """The unit in which to show times up to about `seconds`, and its length in seconds."""
+    return ("s", 1.0) if seconds >= 10 else ("ms", 1e-3) if seconds >= 3e-3 else ("µs", 1e-6)
+
+
+def in_unit(seconds: float, unit: float) -> str:
+    """Fixed decimals, so that a column lines up. A time that ran never reads as zero."""
+    decimals = 1 if unit < 1e-3 else 2
+    least = 10**-decimals
+    value = seconds / unit
+    return f"{value:.{decimals}f}" if value >= least / 2 else f"<{least}"
+
+
+def duration(seconds: float) -> str:
+    """Three significant digits and a unit."""
+    for name, unit in (("µs", 1e-6), ("ms", 1e-3)):
+        if seconds / unit < 999.5:
+            return f"{seconds / unit:.3g} {name}"
+    return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction:.0%}" if fraction >= 0.005 else "<1%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def dimensions(shape: Shape) -> str:
+    return "×".join("?" if size is None else str(size) for size in shape) or "scalar"

@@ -1,0 +1,159 @@
+"""`layerclock.Callback`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from layerclock._errors import LayerclockError, log
+from layerclock._frameworks.dispatch import adapter_for
+from layerclock._frameworks.keras import libraries, lifecycle_hooks
+from layerclock._frameworks.tensorflow import adapter
+from layerclock._frameworks.tensorflow.session import sessions
+from layerclock._frameworks.tensorflow.tensorboard import EpochScalars
+from layerclock._frameworks.watch import Watch
+from layerclock._model.profile import Profile
+from layerclock._model.records import Mode
+from layerclock._runtime.selection import Selection, window_or_none
+
+
+class Callback(keras.callbacks.Callback):  # type: ignore[misc]
+    """Time one `fit`, `evaluate` or `predict`, print the table, and leave the model as it was.
+
+    Args:
+        steps: `(start, stop)` times only those batches, counted from 0 across the epochs.
+        log_dir: A folder in which to write each epoch's times for TensorBoard.
+        every: As for `instrument`.
+        depth: As for `instrument`.
+        only: As for `instrument`.
+    """
+
+    def __init__(
+        self,
+        *,
+        steps: tuple[int, int] | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
+        every: int = 1,
+        depth: int | None = None,
+        only: str | Iterable[str] | None = None,
+    ) -> None:
+        super().__init__()
+        self._window = window_or_none(steps)
+        self._watch = Watch(Selection.parse(every, depth, only))
+        self._scalars = None if log_dir is None else EpochScalars(log_dir)
+        self._mode: Mode | None = None  # of the loop that it was passed to
+        self._steps_done = self._batch = 0
+        self._steps_per_call = 1
+
+    # What tf_keras asks of a callback.
+    _supports_tf_logs = True
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return self._window is not None
+
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
+
+    @property
+    def profile(self) -> Profile | None:
+        """What has been timed so far; None before the first step."""
+        return self._watch.profile
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._begin("train")
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        library = libraries.of(self.model)
+        if self._mode != "train" or not (library and library.is_validating(self.model)):
+            self._begin("test")
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self._begin("predict")
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._end("train")
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._end("test")
+
+    def on_predict_end(self, logs: Any = None) -> None:
+        self._end("predict")
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._scalars:
+            self._scalars.write(lambda: self.profile, epoch)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._begin_batch("train", batch)
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._begin_batch("test", batch)
+
+    def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._begin_batch("predict", batch)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._end_batch("train", batch)
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._end_batch("test", batch)
+
+    def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._end_batch("predict", batch)
+
+    def _begin(self, mode: Mode) -> None:
+        self._watch.forget()
+        self._mode, self._steps_done = mode, 0
+        adapter_for(self.model)  # any refusal comes now, not hours into the run
+        adapter.check(self.model, self._watch.selection)
+        self._steps_per_call = libraries.steps_per_execution(self.model)
+        if self._scalars:
+            self._scalars.begin()
+        if self._window is None:
+            self._watch.start(self.model)
+            if mode == "train":
+                lifecycle_hooks.begin_fit(sessions[id(self.model)])
+
+    def _end(self, mode: Mode) -> None:
+        if mode != self._mode:
+            return
+        self._mode = None
+        if self._watch.running and (session := sessions.get(id(self.model))):
+            lifecycle_hooks.end_fit(session)
+        if self._window and self._steps_done <= self._window[0]:
+            log.warning(
+                "layerclock: nothing was timed: steps=%s starts after the last of %d steps.",
+                self._window,
+                self._steps_done,
+            )
+        self._watch.stop()
+        if self._scalars and mode != "train":
+            self._scalars.write(lambda: self.profile, 0)
+        self._watch.show()
+
+    def _begin_batch(self, mode: Mode, batch: int) -> None:
+        if mode != self._mode or self._window is None:
+            return
+        self._batch = batch
+        start, stop = self._window
+        if self._steps_done >= stop:
+            self._watch.stop()
+        elif self._steps_done + self._steps_per_call > start and not self._watch.running:
+            self._join(mode)
+
+    def _join(self, mode: Mode) -> None:
+        try:
+            self._watch.start(self.model)
+        except LayerclockError as error:  # a pattern can be checked only once the model is built
+            log.warning("layerclock: nothing is timed. %s", error)
+            self._steps_done = sys.maxsize  # past the window
+            return
+        if mode == "train":
+            lifecycle_hooks.join_batch(sessions[id(self.model)])
+
+    def _end_batch(self, mode: Mode, batch: int) -> None:
+        if mode == self._mode and self._window is not None:
+            self._steps_done += batch - self._batch + 1

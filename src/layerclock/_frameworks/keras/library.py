@@ -1,0 +1,102 @@
+"""What layerclock needs of a Keras library. There are two: Keras 3, and the legacy `tf_keras`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from contextlib import ExitStack
+from typing import Any
+
+from layerclock._frameworks.patching import Function
+from layerclock._model.records import Phase
+
+
+class KerasLibrary(ABC):
+    def __init__(self, module: Any, node_type: type) -> None:
+        self.module = module
+        self.node_type = node_type  # of whatever can have a row
+        self.layers = module.layers
+
+    # Hooks
+
+    @abstractmethod
+    def hook_layer_calls(self, undo: ExitStack, hook: Function) -> None:
+        """`hook(original, layer, ...)` calls a layer, or an operation of a functional model."""
+
+    @abstractmethod
+    def hook_single_steps(self, undo: ExitStack, hook: Function) -> None:
+        """`hook(weak reference to the model, step, batch)` runs one step on one batch."""
+
+    @abstractmethod
+    def phase_methods(self) -> dict[Phase, list[tuple[type, str]]]:
+        """The methods of Keras's own that carry out each phase. Overrides run inside them."""
+
+    @property
+    def trainer(self) -> type:
+        """The class that defines `fit` and makes the step functions."""
+        return self.defining("make_train_function")
+
+    def defining(self, method: str) -> type:
+        found: list[type] = [each for each in self.module.Model.__mro__ if method in vars(each)]
+        if not found:
+            raise AttributeError(f"{self.module.__name__}.Model has no {method}")
+        return found[0]
+
+    def definitions(self, base: type, *names: str) -> list[tuple[type, str]]:
+        """Where the library's own subclasses of `base` define these methods."""
+        classes: list[Any] = [base]
+        for each in classes:
+            classes += [sub for sub in each.__subclasses__() if sub not in classes]
+        own = [each for each in classes if each.__module__.startswith(f"{self.module.__name__}.")]
+        return [(each, name) for each in own for name in names if name in vars(each)]
+
+    # Models and layers
+
+    @abstractmethod
+    def is_symbolic(self, args: Any, kwargs: Any) -> bool:
+        """Whether a call only adds to a functional model."""
+
+    @abstractmethod
+    def is_validating(self, model: Any) -> bool:
+        """Whether an `evaluate` is the one that `fit` runs after an epoch."""
+
+    @abstractmethod
+    def steps_per_execution(self, model: Any) -> int: ...
+
+    @abstractmethod
+    def parts_of(self, layer: Any) -> list[Any]:
+        """The layers and operations that `layer` holds directly."""
+
+    @abstractmethod
+    def weights_of(self, layer: Any) -> list[Any]: ...
+
+    def is_leaf(self, layer: Any) -> bool:
+        """These call their children once for each time step, or bypass them."""
+        return isinstance(layer, self.layers.RNN | self.layers.TimeDistributed)
+
+    # Running a layer apart from its training
+
+    @abstractmethod
+    def state_of(self, holder: Any) -> list[Any]:
+        """The `tf.Variable`s of anything of this library's that has some."""
+
+    @abstractmethod
+    def global_state(self) -> list[Any]:
+        """The holders of the random state that belongs to no layer."""
+
+    @abstractmethod
+    def pending_losses(self, layer: Any) -> list[Any]:
+        """The lists and sets that `add_loss` fills."""
+
+    @abstractmethod
+    def built_input_shapes(self, layer: Any) -> list[Any]:
+        """One for each argument. Empty if they are not known."""
+
+    def has_own_train_step(self, model: Any) -> bool:
+        stock = self.module.Model.train_step
+        return isinstance(model, self.module.Model) and type(model).train_step is not stock
+
+    def with_sublayers(self, layer: Any) -> list[Any]:
+        return [
+            layer,
+            *(each for part in self.parts_of(layer) for each in self.with_sublayers(part)),
+        ]

@@ -1,0 +1,89 @@
+"""Every private name of Keras 3 that layerclock uses."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from contextlib import ExitStack
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.backend.common.keras_tensor import any_symbolic_tensors
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+
+from layerclock._frameworks.keras.library import KerasLibrary
+from layerclock._frameworks.patching import Function, patch, wrap
+from layerclock._model.records import Phase
+
+
+class _Keras3(KerasLibrary):
+    def hook_layer_calls(self, undo: ExitStack, hook: Function) -> None:
+        def call_operation(original: Function, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+            """One such as `x + y` has a row if it is part of a functional model."""
+            if isinstance(operation, keras.Layer) or not getattr(operation, "_inbound_nodes", None):
+                return original(operation, *args, **kwargs)
+            return hook(original, operation, *args, **kwargs)
+
+        patch(undo, keras.Layer, "__call__", hook)
+        patch(undo, keras.Operation, "__call__", call_operation)
+
+    def hook_single_steps(self, undo: ExitStack, hook: Function) -> None:
+        def make_step(original: Function, model: Any, step: Function) -> Function:
+            return wrap(original(model, step), functools.partial(hook, weakref.ref(model)))
+
+        patch(undo, self.trainer, "_autoconvert_optionals", make_step)
+
+    def phase_methods(self) -> dict[Phase, list[tuple[type, str]]]:
+        base = self.defining("_compute_loss")
+        losses = self.definitions(keras.Loss, "__call__")
+        metrics = self.definitions(keras.Metric, "update_state", "result")
+        return {
+            "loss": [(base, "_compute_loss"), (base, "compute_loss"), *losses],
+            "optimizer": self.definitions(BaseOptimizer, "apply", "apply_gradients"),
+            "metrics": [(base, "compute_metrics"), *metrics],
+        }
+
+    def is_symbolic(self, args: Any, kwargs: Any) -> bool:
+        return bool(any_symbolic_tensors(args, kwargs))
+
+    def is_validating(self, model: Any) -> bool:
+        return getattr(model, "_eval_epoch_iterator", None) is not None
+
+    def steps_per_execution(self, model: Any) -> int:
+        return int(getattr(model, "steps_per_execution", 1))
+
+    def parts_of(self, layer: Any) -> list[Any]:
+        if isinstance(layer, keras.Function):
+            return [*layer.operations, *layer._layers]
+        if isinstance(layer, keras.Sequential):
+            return list(layer.layers)
+        return list(getattr(layer, "_layers", ()))
+
+    def weights_of(self, layer: Any) -> list[Any]:
+        return list(getattr(layer, "weights", ()))
+
+    def state_of(self, holder: Any) -> list[Any]:
+        if isinstance(holder, keras.random.SeedGenerator):
+            variables = [holder.state]
+        elif isinstance(holder, keras.Layer | keras.Metric | BaseOptimizer):
+            variables = holder.variables
+        else:
+            variables = [holder] if isinstance(holder, keras.Variable) else []
+        return [each._value for each in variables if each._value is not None]
+
+    def global_state(self) -> list[Any]:
+        return [global_state.get_global_attribute("global_seed_generator")]
+
+    def pending_losses(self, layer: Any) -> list[Any]:
+        return [layer._losses, layer._loss_ids] if isinstance(layer, keras.Layer) else []
+
+    def built_input_shapes(self, layer: Any) -> list[Any]:
+        if isinstance(layer, keras.Function):
+            return [tensor.shape for tensor in layer.inputs]
+        if layer._inbound_nodes:
+            return [tensor.shape for tensor in layer._inbound_nodes[0].input_tensors]
+        return [shape for shape in (layer._build_shapes_dict or {}).values() if shape is not None]
+
+
+LIBRARY = _Keras3(keras, keras.Operation)

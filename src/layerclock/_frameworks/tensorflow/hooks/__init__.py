@@ -1,0 +1,1 @@
+"""Follow the program into layers, phases, gradients and replicas, eagerly or while it is traced."""

@@ -1,0 +1,55 @@
+"""Charge the copy of a batch to the GPU to `data`, in eager mode and before a call of XLA.
+
+TensorFlow copies a tensor when the first op needs it, so that op's layer would pay. A marker that
+awaits the batch is that op instead. The runtime keeps the copy with the tensor, so none is added.
+A graph copies its inputs itself: see `weave/batch_copies.py`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from layerclock._frameworks.tensorflow import gpus, private_tf
+from layerclock._frameworks.tensorflow.hooks.frames import Kind, OpGroup, Scope
+from layerclock._frameworks.tensorflow.hooks.stamps import stamps_for_move
+from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker, eager_tracker
+from layerclock._frameworks.tensorflow.markers.batch_copies import is_copied
+from layerclock._frameworks.tensorflow.op import op_library
+from layerclock._frameworks.tensorflow.session import Session, guarded, locate
+
+_DATA = Scope(Kind.PHASE, phase="data")
+
+
+def is_on_host(tensor: Any) -> bool:
+    return "CPU:" in tensor.backing_device
+
+
+@guarded
+def wait_for(batch: Any, session: Session) -> None:
+    """Under a strategy, the input pipeline has already put each replica's batch on its GPU."""
+    tracker = eager_tracker()
+    if not tracker.gpu_pen or len(session.tracks) > 1 or session.stopped:
+        return
+    tensors = [
+        each
+        for each in tf.nest.flatten(batch)
+        if isinstance(each, private_tf.EagerTensor) and is_on_host(each)
+        if is_copied(each.dtype, each.shape.num_elements())
+    ]
+    if not (tensors and (gpu := gpus.home_of(session.tracks[0]))):
+        return
+    outer = tracker.group.stack
+    try:
+        tracker.move(OpGroup.next((*outer, _DATA), tracker.within))
+        with tf.device(gpu.name), private_tf.off_the_tape():
+            op_library.mark(tracker.off_token, [], awaited=tensors)
+    finally:
+        tracker.move(OpGroup.next(outer, tracker.within))
+
+
+@guarded
+def begin_in_graph(tracker: EagerTracker) -> None:
+    """A graph may start to copy before its first marker has run. Its markers end the phase."""
+    tracker.write(stamps_for_move(tracker.positions, locate((*tracker.group.stack, _DATA))))

@@ -1,0 +1,66 @@
+"""Follow a step into its phases: input, loss, all-reduce, optimizer and metrics.
+
+Also into vectorised code, which can be timed only as a whole.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from layerclock._frameworks.keras.library import KerasLibrary
+from layerclock._frameworks.patching import Function, patch
+from layerclock._frameworks.tensorflow import gpus, private_tf
+from layerclock._frameworks.tensorflow.hooks.frames import Kind, Scope
+from layerclock._frameworks.tensorflow.hooks.scopes import Inside
+from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker, current_tracker
+from layerclock._frameworks.tensorflow.hooks.transitions import call_inside
+from layerclock._frameworks.tensorflow.markers.analysis import SMALL
+from layerclock._model.records import Phase
+
+
+def install(undo: ExitStack) -> None:
+    private_tf.hook_vectorising(undo, _vectorise)
+    private_tf.hook_conversions(undo, _convert)
+    _hook_phases(undo, {"data": private_tf.data_methods(), "reduce": private_tf.reduce_methods()})
+
+
+def install_in_keras(undo: ExitStack, library: KerasLibrary) -> None:
+    _hook_phases(undo, library.phase_methods())
+
+
+def _hook_phases(undo: ExitStack, methods: Mapping[Phase, list[tuple[type, str]]]) -> None:
+    for phase, definitions in methods.items():
+        for owner, name in definitions:
+            patch(undo, owner, name, functools.partial(_in_phase, phase))
+
+
+def _vectorise(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with Inside(Scope(Kind.VECTORISED)):
+        return original(*args, **kwargs)
+
+
+def _convert(original: Function, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A NumPy batch is copied to the GPU as it becomes a tensor."""
+    if type(value) is np.ndarray and value.size > SMALL and gpus.any_visible():
+        return _in_phase("data", original, value, *args, **kwargs)
+    return original(value, *args, **kwargs)
+
+
+def _in_phase(phase: Phase, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    tracker = current_tracker()
+    stack = tracker.group.stack
+    outside_steps = isinstance(tracker, EagerTracker) and not tracker.positions
+    already = bool(stack) and stack[-1].kind is Kind.PHASE and stack[-1].phase == phase
+    if outside_steps or already or (phase == "reduce" and not tf.distribute.has_strategy()):
+        return original(*args, **kwargs)
+    if phase == "data" and isinstance(tracker, EagerTracker) and stack[-1].kind is Kind.RUN:
+        session = next(iter(tracker.positions)).session
+        return call_inside(session, tracker, Kind.PHASE, {"phase": phase}, original, args, kwargs)
+    with Inside(Scope(Kind.PHASE, phase=phase)):
+        return original(*args, **kwargs)

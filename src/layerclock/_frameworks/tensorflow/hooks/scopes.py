@@ -1,0 +1,191 @@
+"""Enter and leave a frame, as a `with` block."""
+
+from __future__ import annotations
+
+import weakref
+from types import TracebackType
+from typing import Any
+
+import tensorflow as tf
+
+from layerclock._frameworks.keras import libraries
+from layerclock._frameworks.tensorflow import private_tf
+from layerclock._frameworks.tensorflow.hooks import batch_copies, op_labels
+from layerclock._frameworks.tensorflow.hooks.frames import Kind, OpGroup, Scope, Stack
+from layerclock._frameworks.tensorflow.hooks.trackers import (
+    EagerTracker,
+    current_tracker,
+    eager_tracker,
+)
+from layerclock._frameworks.tensorflow.hooks.turns import Turns, mode_by_tape
+from layerclock._frameworks.tensorflow.session import guarded, sessions
+from layerclock._model.records import Shape, Signal
+
+# The kinds of frame whose own eager ops may be differentiated later.
+_DIFFERENTIABLE = (Kind.LAYER, Kind.PHASE, Kind.REGION)
+
+
+class Inside:
+    """Charges the ops of its block to `frame`, and their gradients too. With None, does nothing."""
+
+    __slots__ = ("_group", "_labels_ops", "_outer", "_scope", "_tracker")
+
+    def __init__(self, scope: Scope | None) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> Any:
+        if (scope := self._scope) is None:
+            return self
+        tracker = self._tracker = current_tracker()
+        self._outer, self._labels_ops = tracker.group.stack, False
+        try:
+            if scope.kind in _DIFFERENTIABLE and isinstance(tracker, EagerTracker):
+                self._labels_ops = op_labels.start_labelling_eager_ops()
+            self._group = OpGroup.next((*self._outer, scope), tracker.within, enters=True)
+            tracker.move(self._group)
+        except BaseException as error:  # Ctrl-C must not leave the cursor inside
+            self.__exit__(type(error), error, None)
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+    ) -> None:
+        if self._scope is not None:
+            self._tracker.move(OpGroup.next(self._outer, self._tracker.within), kind is not None)
+            if self._labels_ops:
+                op_labels.stop_labelling_eager_ops()
+
+
+class StepStart(Inside):
+    """A frame that may start a step of the user's own loop, which `every` may leave out."""
+
+    __slots__ = ("_turns",)
+
+    def __enter__(self) -> Any:
+        self._turns = _take_turns(self._scope) if self._scope else None
+        return super().__enter__()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+    ) -> None:
+        super().__exit__(kind, _, __)
+        if self._turns:
+            self._turns.end(failed=kind is not None)
+
+
+@guarded
+def _take_turns(scope: Scope) -> Turns | None:
+    if scope.subject is None:
+        starting = list(sessions.values())
+    elif session := sessions.get(id(scope.subject())):
+        starting = [session]
+    else:
+        return None
+    if not isinstance(tracker := current_tracker(), EagerTracker):
+        return None
+    if scope.recomputed:
+        scope.untimed = tuple(tracker.skipping)
+        return None
+    turns = Turns(starting, tracker, scope.kind, mode_by_tape() if scope.subject else None)
+    scope.untimed = turns.untimed
+    turns.begin()
+    return turns
+
+
+class LayerCall(StepStart):
+    """The call of a layer or a module. The block sets `outputs`."""
+
+    __slots__ = ("outputs",)
+
+    def __init__(self, layer: Any, args: Any, kwargs: Any) -> None:
+        self._scope = _scope_for(layer, args, kwargs)
+        self.outputs: Any = None
+
+    def __exit__(
+        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+    ) -> None:
+        try:
+            if self._scope is not None and kind is None:
+                self._note_outputs(self._scope)
+        finally:
+            super().__exit__(kind, _, __)
+
+    @guarded
+    def _note_outputs(self, scope: Scope) -> None:
+        values = [self.outputs] if tf.is_tensor(self.outputs) else tf.nest.flatten(self.outputs)
+        shapes = tuple(map(_shape, values))
+        scope.output_shape = shapes[0] if len(shapes) == 1 else shapes
+        self._tracker.produced(self._group, values)
+
+
+class Region(Inside):
+    """Outside any step, a region goes to the model called last, or failing that, next."""
+
+    def __init__(self, name: str) -> None:
+        self._scope = Scope(Kind.REGION, name=name)
+
+    def __enter__(self) -> Any:
+        assert self._scope is not None
+        tracker = current_tracker()
+        newest = next((session.tree.root.layer for session in reversed(sessions.values())), None)
+        self._scope.subject = tracker.last_model or eager_tracker().last_model or newest
+        if tracker.last_model is None and not isinstance(tracker, EagerTracker):
+            tracker.early_regions.append(self._scope)
+        return super().__enter__()
+
+
+@guarded
+def _scope_for(layer: Any, args: Any, kwargs: Any) -> Scope | None:
+    """None for a call that concerns no instrumented model.
+
+    While tracing that cannot be known yet, as the function may later be called from anywhere.
+    """
+    tracker = current_tracker()
+    session = sessions.get(id(layer))
+    if session is None and isinstance(tracker, EagerTracker) and not tracker.positions:
+        return None
+    if (library := libraries.of(layer)) and library.is_symbolic(args, kwargs):
+        return None
+    if isinstance(tracker, EagerTracker) and not getattr(layer, "built", True):
+        for track in (*tracker.positions, *(session.tracks if session else ())):
+            track.journal.signal(Signal.WARM_UP)
+    if any(scope.kind is Kind.VECTORISED for scope in tracker.group.stack):
+        for each in list(sessions.values()):
+            each.tree.explain(layer, "inside tf.vectorized_map, its time goes to its caller")
+        if session is not None:
+            session.complain("Calls of the model inside tf.vectorized_map are not timed.")
+        return None
+    scope = Scope(Kind.LAYER, weakref.ref(layer), recomputed=bool(tracker.within))
+    if session is not None:
+        if isinstance(tracker, EagerTracker) and _reads_batch_eagerly(layer, tracker.group.stack):
+            batch_copies.wait_for((args, kwargs), session)
+        scope.input_shape = first_shape((args, kwargs))
+        tracker.last_model = eager_tracker().last_model = scope.subject
+        while tracker.early_regions:
+            tracker.early_regions.pop().subject = scope.subject
+    return scope
+
+
+def _reads_batch_eagerly(model: Any, stack: Stack) -> bool:
+    """False too where the batch is not this call's to fetch, as under Keras's own loops."""
+    body = getattr(model, "call", model.__call__)
+    return not isinstance(body, private_tf.TfFunction) and not any(
+        scope.kind in (Kind.RUN, Kind.UNTIMED) for scope in stack
+    )
+
+
+@guarded
+def first_shape(structure: Any) -> Shape | None:
+    first = structure[0] if type(structure) is tuple and structure else None
+    if isinstance(first, private_tf.EagerTensor):  # as in almost every step
+        return private_tf.shape_of(first)
+    shapes = map(_shape, tf.nest.flatten(structure))
+    return next((shape for shape in shapes if shape is not None), None)
+
+
+def _shape(value: Any) -> Shape | None:
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tf.TensorShape):
+        return None if shape.rank is None else tuple(shape.as_list())
+    return tuple(shape) if isinstance(shape, tuple) else None

@@ -1,0 +1,67 @@
+"""The moves that recur in every step of a Keras loop, worked out once."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from layerclock._frameworks.patching import Function
+from layerclock._frameworks.tensorflow.hooks.frames import Kind, OpGroup, Scope, Stack
+from layerclock._frameworks.tensorflow.hooks.stamps import Stamps, stamps_for_move
+from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker
+from layerclock._frameworks.tensorflow.session import Positions, Session, guarded, locate
+
+_MAX_TRANSITIONS = 64  # every batch may have a new shape
+
+
+class _Transition(NamedTuple):
+    """Into a frame, and back out of it."""
+
+    group: OpGroup
+    positions: Positions
+    entering: Stamps
+    leaving: Stamps
+
+
+def call_inside(
+    session: Session,
+    tracker: EagerTracker,
+    kind: Kind,
+    facts: dict[str, Any],
+    function: Function,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """As `Inside` would for a frame with these `facts`, whose own ops have no gradient."""
+    outer, outside = tracker.group, tracker.positions
+    key = (outer.stack, kind, *facts.values())
+    transition = session.transitions.get(key) or _work_out(session, key, outer.stack, kind, facts)
+    if transition is None:
+        return function(*args, **kwargs)
+    try:
+        tracker.group, tracker.positions = transition.group, transition.positions
+        tracker.write(transition.entering)
+        result = function(*args, **kwargs)
+        tracker.group, tracker.positions = outer, outside
+        tracker.write(transition.leaving)
+    except BaseException:
+        tracker.move(OpGroup.next(outer.stack, tracker.within), True)
+        raise
+    if not outside:
+        tracker.collect_if_between_steps()
+    return result
+
+
+@guarded
+def _work_out(
+    session: Session, key: tuple[Any, ...], outer: Stack, kind: Kind, facts: dict[str, Any]
+) -> _Transition:
+    scope = Scope(kind, session.tree.root.layer, **facts)
+    group = OpGroup.next((*outer, scope), (), enters=True)
+    outside, inside = locate(outer), locate(group.stack)
+    transition = _Transition(
+        group, inside, stamps_for_move(outside, inside, scope), stamps_for_move(inside, outside)
+    )
+    if len(session.transitions) >= _MAX_TRANSITIONS:
+        session.transitions.clear()
+    session.transitions[key] = transition
+    return transition

@@ -1,0 +1,241 @@
+"""Run a traced function as its twin: the same ops, with markers woven between the layers.
+
+The swap happens at the last moment, when the function is executed. All that can be reached from
+Python, and so all that is differentiated, saved or converted, stays free of markers.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from layerclock import _core
+from layerclock._errors import gist, log
+from layerclock._frameworks.patching import Function
+from layerclock._frameworks.tensorflow import gpus, private_tf
+from layerclock._frameworks.tensorflow.hooks import batch_copies, turns
+from layerclock._frameworks.tensorflow.hooks.frames import Kind, Scope, Stack
+from layerclock._frameworks.tensorflow.hooks.trackers import (
+    EagerTracker,
+    eager_tracker,
+    with_fresh_tracker,
+)
+from layerclock._frameworks.tensorflow.markers import traced_functions
+from layerclock._frameworks.tensorflow.markers.insertion import Machine, insert_markers
+from layerclock._frameworks.tensorflow.markers.library import FunctionLibrary
+from layerclock._frameworks.tensorflow.markers.names import in_original_names
+from layerclock._frameworks.tensorflow.markers.traced_functions import (
+    MarkedFunction,
+    TracedFunction,
+)
+from layerclock._frameworks.tensorflow.op import op_library
+from layerclock._frameworks.tensorflow.session import Session, guarded, locate
+from layerclock._model.records import EXECUTIONS, Execution, Signal
+
+SEEDED_OPS_RESTART = (
+    "The step holds seeded tf.random ops, which TensorFlow restarts from their seed when the step "
+    "is compiled anew. To keep one stream, instrument before the first step and remove after the "
+    "last, or use keras.random."
+)
+
+_BATCH_LOST = (
+    "XLA refused the markers of a step whose batch had been fetched. That batch is skipped."
+)
+
+_marking = threading.RLock()
+
+
+def install(undo: ExitStack) -> None:
+    private_tf.hook_function_calls(undo, _call_function)
+    undo.callback(traced_functions.clear)
+
+
+def _call_function(original: Function, function: Any, *tensors: Any) -> Any:
+    if not private_tf.executing_eagerly():
+        return original(function, *tensors)
+    tracker = eager_tracker()
+    traced = traced_functions.traced_function_of(function, tensors, tracker)
+    if traced is None:
+        return original(function, *tensors)
+    alone = traced.called[0] if len(traced.called) == 1 else None
+    if alone and tracker.group is alone.untimed_group and not traced.has_seeded_ops:
+        return original(function, *tensors)
+    for session in traced.called:
+        if turns.needs_turn(session, tracker):
+            return _call_as_step(original, function, tensors, traced, tracker)
+    return _call(original, function, tensors, traced, tracker, tracker.group.stack)
+
+
+def _call_as_step(
+    original: Function,
+    function: Any,
+    tensors: Sequence[Any],
+    traced: TracedFunction,
+    tracker: EagerTracker,
+) -> Any:
+    """In the user's own loop, `every` counts the calls of a function that calls the model."""
+    starting = [s for s in traced.called if id(s.tree.root.layer()) in traced.started]
+    mode = "train" if traced.has_backward else turns.mode_by_tape()
+    taken, failed = turns.Turns(starting, tracker, function.name, mode), True
+    scope = Scope(Kind.UNTIMED, untimed=taken.untimed)
+    taken.begin()
+    try:
+        outputs = _call(original, function, tensors, traced, tracker, (*tracker.group.stack, scope))
+        failed = False
+    finally:
+        taken.end(failed)
+    if traced.has_backward:
+        turns.passed_backward(tracker)
+    tracker.untimed_call = (function.name.decode(), scope) if taken.untimed else None
+    return outputs
+
+
+def _call(
+    original: Function,
+    function: Any,
+    tensors: Sequence[Any],
+    traced: TracedFunction,
+    tracker: EagerTracker,
+    stack: Stack,
+) -> Any:
+    untimed = {session for scope in stack for session in scope.untimed}
+    marked = _marked_for(function, tensors, traced, tracker, stack, untimed)
+    if marked is None or not marked.functions:
+        return original(function, *tensors)
+
+    first_record, off = _core.position(), untimed.issuperset(marked.sessions)
+    if tracker.gpu_pen and traced.is_compiled and not off:
+        batch_copies.wait_for([tensors[i] for i in traced.batch_arguments], marked.sessions[0])
+    elif marked.on_host and not off:
+        batch_copies.begin_in_graph(tracker)
+    token = tracker.off_token if off else tracker.token
+    arguments = (function, marked.functions[-1], [*tensors, token], in_original_names)
+    try:
+        if tracker.gpu_pen:
+            with tracker.gpu_pen.lending(marked.homes, off):
+                outputs = with_fresh_tracker(private_tf.execute_instead, *arguments)
+        else:
+            outputs = with_fresh_tracker(private_tf.execute_instead, *arguments)
+    except BaseException as error:
+        refused = isinstance(error, tf.errors.OpError) and not (marked.has_run or off)
+        fired = _markers_fired(first_record, tracker.thread_id) if refused else set()
+        if refused and fired == {"graph"} and _only_fetched_a_batch(error, stack):
+            for session in marked.sessions:
+                session.complain(_BATCH_LOST)
+        elif not refused or fired:
+            _abort_steps_begun_in(marked, tracker)
+            raise
+        refusal = error
+    else:
+        marked.has_run = True
+        tracker.collect_if_between_steps()
+        return outputs
+
+    # Nothing has run yet. If the original fails too, the fault is the user's, and so is the error.
+    outputs = original(function, *tensors)
+    _give_up(marked, refusal)
+    return outputs
+
+
+@guarded
+def _marked_for(
+    function: Any,
+    tensors: Sequence[Any],
+    traced: TracedFunction,
+    tracker: EagerTracker,
+    stack: Stack,
+    untimed: set[Session],
+) -> MarkedFunction | None:
+    positions = tracker.positions
+    if untimed and traced.has_seeded_ops:
+        # Two kernels with one seed would give the same numbers twice, so one twin runs all steps.
+        stack = tuple(replace(scope, untimed=()) for scope in stack)
+        positions, untimed = locate(stack), set()
+    elif untimed:
+        positions = locate(stack)
+    called = [s for s in traced.called if not (s.stopped or s in untimed)]
+    involved = tuple(dict.fromkeys([*(track.session for track in positions), *called]))
+    if not involved:
+        return None
+    homes = {t: gpus.home_of(t) for s in involved for t in s.tracks} if tracker.gpu_pen else {}
+    copied_by_graph = (
+        traced.batch_arguments if any(homes.values()) and not traced.is_compiled else ()
+    )
+    on_host = tuple(i for i in copied_by_graph if batch_copies.is_on_host(tensors[i]))
+    key = (
+        involved,
+        on_host,
+        *homes.values(),
+        *(
+            (track, at.owner and at.owner.kind, at.step is None, at.payer, at.branch, at.sealed)
+            for track, at in positions.items()
+        ),
+    )
+    marked = traced.copies.get(key)
+    if marked is None:
+        with _marking:
+            marked = traced.copies.get(key) or _mark(
+                MarkedFunction(involved, homes, on_host), function, traced, stack
+            )
+            traced.copies[key] = marked
+    return marked
+
+
+def _mark(
+    marked: MarkedFunction, function: Any, traced: TracedFunction, stack: Stack
+) -> MarkedFunction:
+    try:
+        machine = Machine(has_gpu=bool(marked.homes), expects_gpu=any(marked.homes.values()))
+        definitions = insert_markers(
+            FunctionLibrary(function), function.name.decode(), stack, machine, marked.on_host
+        )
+        if machine.has_gpu:
+            nodes = (node for each in definitions for node in each.node_def)
+            gpus.name_streams({node.device for node in nodes if node.op == op_library.MARKER})
+        marked.functions = [private_tf.register(each, function) for each in definitions]
+    except Exception as error:
+        _give_up(marked, error)
+    if marked.functions:
+        for track in (track for session in marked.sessions for track in session.tracks):
+            track.journal.signal(Signal.WARM_UP)
+        for session in marked.sessions if traced.has_seeded_ops else ():
+            session.has_seeded_ops = True
+            if session.replaced_step_functions or traced.copies:
+                session.complain(SEEDED_OPS_RESTART)
+    return marked
+
+
+def _markers_fired(since: int, thread_id: int) -> set[Execution]:
+    """Where some did. Every op of a twin that has an effect comes after its first marker."""
+    records, _, lost = _core.read(since)
+    sources = records["execution"][records["thread_id"] == thread_id].tolist()
+    return set(EXECUTIONS if lost else map(EXECUTIONS.__getitem__, sources)) - {"eager"}
+
+
+def _only_fetched_a_batch(error: BaseException, stack: Stack) -> bool:
+    """Keras may fetch a batch in a graph, and only then have XLA compile the step for it."""
+    in_keras_loop = bool(stack) and stack[-1].kind is Kind.RUN
+    return (
+        in_keras_loop and "tf2xla conversion failed" in str(error) and "layerclock/" in str(error)
+    )
+
+
+def _abort_steps_begun_in(marked: MarkedFunction, tracker: EagerTracker) -> None:
+    for track in (track for session in marked.sessions for track in session.tracks):
+        if track not in tracker.positions:  # the others end when the exception leaves them
+            track.journal.signal(Signal.ABORT, tracker.thread_id)
+
+
+def _give_up(marked: MarkedFunction, error: BaseException) -> None:
+    marked.functions = ()
+    log.debug("layerclock: a function could not be marked", exc_info=error)
+    for session in marked.sessions:
+        session.complain(
+            "A compiled function runs without markers, so the layers in it are not timed. "
+            f"Training is not affected. The cause was {type(error).__name__}: {gist(error)}"
+        )

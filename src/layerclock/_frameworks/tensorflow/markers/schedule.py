@@ -1,0 +1,143 @@
+"""Put a function's working nodes in one order, and cut it wherever the time changes hands."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain
+
+from layerclock._frameworks.tensorflow.hooks.frames import Kind, Scope, Stack
+from layerclock._frameworks.tensorflow.hooks.stamps import stamps_for_move
+from layerclock._frameworks.tensorflow.markers.analysis import Analysis, in_dependency_order, origin
+from layerclock._frameworks.tensorflow.markers.dataflow import Boundary, Dataflow, Node, Value
+from layerclock._frameworks.tensorflow.markers.replicas import ReplicaOps, divide
+from layerclock._frameworks.tensorflow.session import Positions, locate, note_output, sessions
+
+
+@dataclass(eq=False)
+class Segment:
+    """A marker, and the nodes that run between it and the next."""
+
+    positions: Positions
+    stamps: list[int] = field(default_factory=list)
+    imports: list[Value] = field(default_factory=list)  # other replicas' results, to wait for
+    batch: list[Value] = field(default_factory=list)  # whose copy to the GPU is waited for
+    nodes: list[Node] = field(default_factory=list)
+    device: str = ""  # of the marker
+
+    def add_caveat(self, caveat: str) -> None:
+        for position in self.positions.values():
+            if position.branch is not None:
+                position.branch.caveat = caveat
+
+
+def schedule(
+    flow: Dataflow,
+    analysis: Analysis,
+    context: Stack,
+    alone: Collection[Node],
+    starts_with_data: bool,
+) -> list[tuple[ReplicaOps, list[Segment]]]:
+    """A lane's last segment is empty, and returns to `context`. Nodes in `alone` share none.
+
+    With `starts_with_data` its first is empty too, and is the wait for the arguments.
+    """
+    everything = in_dependency_order(flow.nodes, analysis.working, _reached(flow, analysis))
+    items = [item for item in everything if isinstance(item, Boundary) or item in analysis.working]
+    ranks = {item: rank for rank, item in enumerate(items)}
+    return [
+        (
+            replica_ops,
+            _cut(
+                replica_ops,
+                context,
+                alone,
+                _imports(replica_ops, analysis, ranks),
+                starts_with_data,
+            ),
+        )
+        for replica_ops in divide(items, context)
+    ]
+
+
+def _cut(
+    replica_ops: ReplicaOps,
+    context: Stack,
+    alone: Collection[Node],
+    imports: Mapping[Node, list[Value]],
+    starts_with_data: bool,
+) -> list[Segment]:
+    @cache
+    def positions_at(stack: Stack) -> Positions:
+        return {
+            t: at for t, at in locate(stack).items() if replica_ops.replica in (None, t.replica)
+        }
+
+    segments = [Segment(positions_at(context))]
+
+    def move(stack: Stack, enters: bool = False, cut: bool = False) -> None:
+        new = positions_at(stack)
+        stamps = stamps_for_move(segments[-1].positions, new, stack[-1] if enters else None)
+        if segments[-1].nodes and (stamps or cut):
+            segments.append(Segment(new))
+        segments[-1].stamps += chain(*stamps.values())
+        segments[-1].positions = new
+        if enters:
+            note_output(new, stack[-1])
+
+    if starts_with_data:
+        move((*context, Scope(Kind.PHASE, phase="data")))
+        segments.append(Segment(segments[-1].positions))
+    previous = None
+    for item in replica_ops.items:
+        if isinstance(item, Boundary):
+            move(item.stack, item.enters)
+            continue
+        if item in imports:
+            move((*item.stack, Scope(Kind.PHASE, phase="reduce")))
+            segments.append(Segment(segments[-1].positions, imports=imports[item]))
+        move(item.stack, cut=item in alone or previous in alone)
+        segments[-1].nodes.append(item)
+        previous = item
+    move(context, cut=True)
+    for segment in segments:
+        segment.device = replica_ops.device
+    return segments
+
+
+def _imports(
+    replica_ops: ReplicaOps, analysis: Analysis, ranks: Mapping[Node | Boundary, int]
+) -> dict[Node, list[Value]]:
+    """Before which nodes a replica waits for the others, and for what. That wait is `reduce`.
+
+    Each wait takes in all that is needed later and comes earlier in the order, so there are few.
+    """
+    if replica_ops.replica is None:
+        return {}
+    own = set(replica_ops.items)
+    needs = {
+        node: {v for v in map(origin, analysis.reads(node)) if v.node in ranks}
+        for node in replica_ops.items
+        if isinstance(node, Node)
+    }
+    made_at = {
+        v: ranks[v.node] for vs in needs.values() for v in vs if v.node and v.node not in own
+    }
+    imports = {}
+    for node, values in needs.items():
+        if not made_at.keys().isdisjoint(values):
+            ready = [value for value, rank in made_at.items() if rank < ranks[node]]
+            imports[node] = sorted(ready, key=lambda value: (made_at.pop(value), value.ref))
+    return imports
+
+
+def _reached(flow: Dataflow, analysis: Analysis) -> list[Boundary]:
+    """A call happened if it did work or a result of it is used, or the same holds for a callee."""
+    used = {w for w in flow.boundaries if not analysis.live_values.isdisjoint(w.results)}
+    stacks = {node.stack for node in analysis.working} | {boundary.stack for boundary in used}
+    scopes = {scope for stack in stacks for scope in stack}
+    # A step begins with the model's call, even if only that call's gradient is ever needed.
+    models = {f.serial for f in scopes if f.subject and id(f.subject()) in sessions}
+    scopes |= {w.stack[-1] for w in flow.boundaries if w.enters and w.stack[-1].serial in models}
+    return [w for w in flow.boundaries if w in used or (w.enters and w.stack[-1] in scopes)]

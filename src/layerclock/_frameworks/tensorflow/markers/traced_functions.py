@@ -1,0 +1,112 @@
+"""What is known of each traced function, and the twins that have been woven from it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from layerclock._frameworks.tensorflow import private_tf
+from layerclock._frameworks.tensorflow.gpus import Gpu
+from layerclock._frameworks.tensorflow.hooks.frames import Kind
+from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker
+from layerclock._frameworks.tensorflow.markers.batch_copies import is_copied
+from layerclock._frameworks.tensorflow.markers.dataflow import size_of
+from layerclock._frameworks.tensorflow.markers.library import FunctionLibrary, flag
+from layerclock._frameworks.tensorflow.session import Session, Track, guarded, sessions
+from layerclock._model.records import Signal
+
+
+@dataclass(eq=False)
+class MarkedFunction:
+    sessions: tuple[Session, ...]
+    homes: dict[Track, Gpu | None]  # empty on a machine without a GPU
+    on_host: tuple[int, ...]  # the positions of the arguments that its graph copies to a GPU
+    functions: Sequence[Any] = ()  # its callees, then itself; none where the original must run
+    has_run: bool = False
+
+
+class TracedFunction:
+    """It does not keep the function alive."""
+
+    def __init__(self, function: Any) -> None:
+        library = FunctionLibrary(function)
+        scopes = library.scopes()
+        self.has_labels = bool(scopes)
+        self.has_backward = any(scope.backward for scope in scopes)
+        self.has_seeded_ops = self.has_labels and library.has_seeded_ops()
+        self.layers = {id(scope.subject()) for scope in scopes if scope.subject}  # all it calls
+        self.started = {  # those whose forward pass it holds
+            id(scope.subject())
+            for scope in scopes
+            if scope.subject and scope.kind is Kind.LAYER
+            if not (scope.backward or scope.recomputed)
+        }
+        definition = library.definition(function.name.decode())
+        self.is_compiled = flag(definition, "_XlaMustCompile")
+        self.batch_arguments = [  # those that would be copied to a GPU
+            index
+            for index, tensor in enumerate(private_tf.traced_graph(function).inputs)
+            if is_copied(tensor.dtype, size_of(tensor))
+        ]
+        self.copies: dict[Hashable, MarkedFunction] = {}
+        self.called: tuple[Session, ...] = ()
+        self.checked: Session | None = None  # the newest when `called` was worked out
+
+
+_by_graph: weakref.WeakKeyDictionary[Any, dict[bytes, TracedFunction]] = weakref.WeakKeyDictionary()
+
+
+def clear() -> None:
+    _by_graph.clear()
+
+
+def discard(session: Session) -> None:
+    """Free the twins that were woven for `session`."""
+    for functions in list(_by_graph.values()):
+        for traced in list(functions.values()):
+            copies, traced.checked, traced.called = list(traced.copies.items()), None, ()
+            traced.copies = {
+                key: marked for key, marked in copies if session not in marked.sessions
+            }
+
+
+@guarded
+def traced_function_of(
+    function: Any, tensors: Sequence[Any], tracker: EagerTracker
+) -> TracedFunction | None:
+    """None for a function that has no labels."""
+    graph = private_tf.traced_graph(function)
+    if graph is None:
+        return None
+    functions = _by_graph.get(graph) or _by_graph.setdefault(graph, {})
+    traced = functions.get(function.name)
+    if traced is None:
+        traced = functions[function.name] = TracedFunction(function)
+        untimed = (s for scope in tracker.group.stack for s in scope.untimed)
+        for track in (*tracker.positions, *(session.tracks[0] for session in untimed)):
+            track.journal.signal(Signal.WARM_UP)  # it has most likely just been traced
+    if traced.checked is not (newest := next(reversed(sessions.values()), None)):
+        traced.checked = newest
+        traced.called = tuple(s for model, s in list(sessions.items()) if model in traced.layers)
+        if not any(at.layers for at in tracker.positions.values()):  # else a row has its time
+            _complain_if_stale(graph, tensors, traced)
+    return traced if traced.has_labels else None
+
+
+def _complain_if_stale(graph: Any, tensors: Sequence[Any], traced: TracedFunction) -> None:
+    """A trace from before `instrument` has no labels. Its use of the weights gives it away."""
+    handles = {id(tensor) for tensor in tensors if tensor.dtype == tf.resource}
+    for session in list(sessions.values()) if handles else ():
+        if (
+            private_tf.traced_before(graph, session.trace_count)
+            and traced.layers.isdisjoint(map(id, session.tree.members()))
+            and not handles.isdisjoint(map(id, private_tf.handles_of(session.weights())))
+        ):
+            session.complain(
+                f"The tf.function {graph.name!r} was traced before instrument(), so the layers in "
+                "it are not timed. Create it again after instrument()."
+            )

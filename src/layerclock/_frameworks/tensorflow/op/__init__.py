@@ -1,0 +1,1 @@
+"""Find, compile and load the marker op."""

@@ -1,0 +1,1 @@
+"""`layerclock.ops`: the ops in each layer, from a trace of TensorFlow's profiler."""

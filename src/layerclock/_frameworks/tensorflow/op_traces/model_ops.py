@@ -1,0 +1,98 @@
+"""`layerclock.ops`."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from layerclock._analysis.op_times import assign
+from layerclock._errors import LayerclockError, UnknownNameError
+from layerclock._frameworks.keras import libraries
+from layerclock._frameworks.patching import Function
+from layerclock._frameworks.tensorflow.isolated_run import (
+    IsolatedRun,
+    require_eager,
+    stand_in_loss,
+    trainable_variables,
+)
+from layerclock._frameworks.tensorflow.op_traces import op_trace
+from layerclock._frameworks.tensorflow.single_layer.layer_inputs import as_tensors, training_flag
+from layerclock._model.ops import Ops
+from layerclock._model.profile import Profile
+from layerclock._model.records import Execution
+
+_WARM_UP_STEPS = 2
+_STEPS = 7  # a recording keeps the markers of no more than its latest eight
+
+
+def ops(model: Any, x: Any, y: Any, layer: Any, training: bool, execution: Execution | None) -> Ops:
+    require_eager("ops")
+    strategy = getattr(model, "distribute_strategy", None)
+    if strategy is not None and strategy.num_replicas_in_sync > 1:
+        raise LayerclockError(
+            "ops runs one replica. Make a copy of the model outside the strategy."
+        )
+    batch = as_tensors(x), None if y is None else as_tensors(y)
+    step, notes = _step_of(model, y is not None, training)
+    with ExitStack() as undo:
+        mode = "train" if training else "predict"
+        run = IsolatedRun(undo, model, step, batch, mode, execution or _execution_of(model))  # type: ignore[arg-type]
+        for _ in range(_WARM_UP_STEPS):
+            run.step()
+        wanted = _path_of(layer, run)
+        run.reset()
+        space = op_trace.trace(run.step, _STEPS)
+        profile = run.profile()
+        return _listed(replace(profile, notes=(*profile.notes, *notes)), space, run, wanted)
+
+
+def _listed(profile: Profile, space: Any, run: IsolatedRun, wanted: str | None) -> Ops:
+    journal = run.session.journal
+    series = journal.snapshot().best(profile.mode)
+    assert series is not None
+    numbers = {path: number for number, path in run.session.tree.timed_paths().items()}
+    rows = {
+        numbers[row.path]: row
+        for row in profile.layers
+        if wanted is None or f"{row.path}/".startswith(f"{wanted}/")
+    }
+    runs = op_trace.runs_in(space, series.on_gpu)
+    return Ops(tuple(assign(runs, series.shown.latest, journal.payers, rows)), profile)
+
+
+def _execution_of(model: Any) -> Execution:
+    if getattr(model, "run_eagerly", False):
+        return "eager"
+    return "xla" if getattr(model, "jit_compile", False) else "graph"
+
+
+def _path_of(layer: Any, run: IsolatedRun) -> str | None:
+    if layer is None or isinstance(layer, str):
+        return layer if layer is None else run.profile()[layer].path
+    if path := run.session.tree.path_of(layer):
+        return path
+    raise UnknownNameError(
+        f"{layer!r} is not a layer of this model. Pass one, or its name or path."
+    )
+
+
+def _step_of(model: Any, has_labels: bool, training: bool) -> tuple[Function, list[str]]:
+    """The layers do the same without the optimizer and the metrics, so those are left alone."""
+    options = training_flag(model, training)
+    if not training:
+        return lambda x, _: model(x, **options), []
+    if (library := libraries.of(model)) and library.has_own_train_step(model):
+        return lambda x, y: model.train_step(x if y is None else (x, y)), []
+    has_loss = has_labels and getattr(model, "loss", None) is not None
+
+    def step(x: Any, y: Any) -> Any:
+        with tf.GradientTape() as tape:
+            outputs = model(x, **options)
+            loss = model.compute_loss(x, y, outputs) if has_loss else stand_in_loss(outputs)
+        return loss, tape.gradient(loss, trainable_variables(model))
+
+    cause = "the model has no compiled loss" if has_labels else "there is no y"
+    return step, [] if has_loss else [f"The loss is a stand-in, a mean square, as {cause}."]

@@ -1,0 +1,282 @@
+"""Every private TensorFlow name that layerclock uses."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.distribute import distribute_lib, input_lib, mirrored_run
+from tensorflow.python.eager import backprop, backprop_util, context, execute, imperative_grad
+from tensorflow.python.eager import record as tape_record
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.eager.polymorphic_function.atomic_function import (
+    AtomicFunction,
+    InterpolateRuntimeError,
+)
+from tensorflow.python.framework import constant_op, kernels, op_def_registry, ops
+from tensorflow.python.framework.errors import OpError
+from tensorflow.python.ops import (
+    gen_math_ops,
+    gradients_util,
+    handle_data_util,
+    stateful_random_ops,
+)
+from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
+from tensorflow.python.profiler import trace
+from tensorflow.python.saved_model import save_context
+
+from layerclock._frameworks.patching import Function, patch, wrap
+
+__all__ = ["FunctionDef", "NodeDef"]
+
+EagerTensor = ops.EagerTensor
+shape_of: Callable[[Any], tuple[int, ...]] = EagerTensor._shape_tuple
+default_graph = ops.get_default_graph
+executing_eagerly = context.executing_eagerly
+is_saving = save_context.in_save_context
+# Older releases keep a flag where newer ones have a function.
+profiler_is_recording: Callable[[], bool] = (
+    trace.enabled if callable(trace.enabled) else lambda: trace.enabled
+)
+tape_is_active = tape_record.could_possibly_record
+off_the_tape = tape_record.stop_recording
+
+# Gradients
+
+
+def hook_backward_passes(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, ...)` runs a whole backward pass, of a tape or of a graph."""
+    patch(undo, imperative_grad, "imperative_grad", hook)
+    patch(undo, gradients_util, "_GradientsHelper", hook)
+
+
+def hook_op_recording(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, type, inputs, attrs, outputs)` puts an op on the tape from Python."""
+    patch(undo, execute, "record_gradient", hook)
+
+
+def hook_function_recording(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, type, outputs, inputs, backward_function, ...)` puts that on the tape."""
+    patch(undo, tape_record, "record_operation", hook)
+    patch(undo, tape_record, "record_operation_backprop_only", hook)
+
+
+def hook_tape_gradients(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, type, attrs, ...)` differentiates one op on a tape."""
+    undo.callback(pywrap_tfe.TFE_Py_RegisterGradientFunction, backprop._gradient_function)
+    pywrap_tfe.TFE_Py_RegisterGradientFunction(wrap(backprop._gradient_function, hook))
+
+
+def hook_graph_gradients(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, scope, op, ...)` differentiates one op of a graph."""
+    patch(undo, gradients_util, "_MaybeCompile", hook)
+
+
+def hook_gradient_sums(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, terms, ...)` adds tensors, among them the gradients of one tensor."""
+    patch(undo, gen_math_ops, "add_n", hook)
+    patch(undo, backprop_util, "AggregateIndexedSlicesGradients", hook)
+
+
+def hook_vectorising(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, ...)` traces a loop body and rewrites it, as `vectorized_map` does."""
+    patch(undo, parallel_for, "_pfor_impl", hook)
+
+
+def registered_gradient(op_type: str) -> Function:
+    function: Function = ops._gradient_registry.lookup(op_type)
+    return function
+
+
+def record_identity(op_type: str, tensor: Any, output: Any, gradient: Function) -> None:
+    """Have tapes and `tf.gradients` differentiate a copy of `tensor` with `gradient`.
+
+    Unlike `tf.custom_gradient`, this leaves no name in the graph.
+    """
+    if not isinstance(output, EagerTensor):
+        output.op._gradient_function = lambda _op, incoming: gradient(incoming)
+    tape_record.record_operation(
+        op_type, [output], [tensor], lambda incoming: [gradient(incoming)], lambda same: [same]
+    )
+
+
+def copy_keras_attributes(tensor: Any, output: Any) -> None:
+    """Keras keeps a mask, and the logits of a softmax, on the tensor itself."""
+    for name, value in list(vars(tensor).items()):
+        if name.startswith("_keras"):
+            setattr(output, name, value)
+
+
+def op_callbacks() -> list[Function]:
+    """This thread's functions that are called after each op. The list may be edited."""
+    callbacks: list[Function] = context.context().op_callbacks
+    return callbacks
+
+
+# Modules, input and replicas
+
+TfFunction = polymorphic_function.Function
+
+
+def held_by(holder: Any, kinds: tuple[type, ...], recursive: bool = False) -> list[Any]:
+    """What a `tf.Module` holds in its attributes. Nothing, for any other holder."""
+    flatten = getattr(holder, "_flatten", None)
+    return list(flatten(recursive, lambda value: isinstance(value, kinds))) if flatten else []
+
+
+def handles_of(weights: Iterable[Any]) -> Iterator[Any]:
+    """The resource tensors of Keras's or TensorFlow's variables, mirrored or not."""
+    for weight in weights:
+        variable = getattr(weight, "_value", weight)
+        for part in getattr(variable, "_values", [variable]):
+            yield getattr(part, "_handle", None)
+
+
+def data_methods() -> list[tuple[type, str]]:
+    iterators = (OwnedIterator, input_lib.DistributedIteratorBase)
+    names = ("__next__", "get_next", "get_next_as_optional")
+    return [(iterator, name) for iterator in iterators for name in names]
+
+
+def hook_conversions(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, value, ...)` makes an eager tensor of `value`, on a GPU if there is one."""
+    patch(undo, constant_op, "convert_to_eager_tensor", hook)
+
+
+def reduce_methods() -> list[tuple[type, str]]:
+    return [
+        (distribute_lib.StrategyBase, "reduce"),
+        (distribute_lib.StrategyExtendedV2, "reduce_to"),
+        (distribute_lib.StrategyExtendedV2, "batch_reduce_to"),
+        (distribute_lib.ReplicaContextBase, "all_reduce"),
+    ]
+
+
+def hook_replicas(undo: ExitStack, run_hook: Function, merge_hook: Function) -> None:
+    """Both are called as `hook(original, strategy or context, function, args, kwargs)`.
+
+    The first runs the function in a thread for each replica. The threads take turns, and change
+    over when one ends or calls the second, whose function the main thread then runs for all.
+    """
+    patch(undo, mirrored_run, "_call_for_each_replica", run_hook)
+    patch(undo, mirrored_run._MirroredReplicaContext, "_merge_call", merge_hook)
+
+
+def hook_strategy_runs(undo: ExitStack, hook: Function) -> None:
+    patch(undo, distribute_lib.StrategyBase, "run", hook)
+
+
+def is_default_strategy(strategy: Any) -> bool:
+    return strategy is distribute_lib._get_default_strategy()
+
+
+def device_scope() -> str:
+    """The device that a `tf.device` block has chosen for eager ops, if it names a type."""
+    current = context.context()
+    return str(current.device_name) if current.device_spec.device_type else ""
+
+
+def op_seeds() -> Any:
+    """The `random.Random` from which eager ops draw their seeds, once a global seed is set."""
+    return getattr(context.context(), "_rng", None)
+
+
+def global_generator() -> Any:
+    """None until it has been used."""
+    return stateful_random_ops.global_generator
+
+
+def replica_of_this_thread() -> int:
+    return int(getattr(threading.current_thread(), "replica_id", 0))
+
+
+# Graphs and functions
+
+
+def trace_count() -> int:
+    """A number that grows with every tensor made."""
+    return int(ops.uid())
+
+
+def tensor_id(tensor: Any) -> int:
+    """The `trace_count` at which it was made."""
+    return int(tensor._id)
+
+
+def traced_before(graph: Any, count: int) -> bool:
+    return any(tensor._id < count for tensor in graph.inputs)
+
+
+def op_count(graph: Any) -> int:
+    return int(graph.num_operations())
+
+
+def op_index(op: Any) -> int:
+    """The number of ops that its graph held before this one."""
+    return int(op._id) - 2  # ids 0 and 1 are the graph's hidden source and sink
+
+
+def op_signature(op_type: str) -> Any:
+    return op_def_registry.get(op_type) or function_def(op_type).signature
+
+
+@cache
+def runs_on_gpu(op_type: str) -> bool:
+    registered = kernels.get_registered_kernels_for_op(op_type).kernel
+    return any(each.device_type in ("GPU", "DEFAULT") for each in registered)
+
+
+def function_def(name: str) -> Any:
+    return context.context().get_function_def(name)
+
+
+def hook_function_calls(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, function, *tensors)` runs a traced function, or adds a call to a graph."""
+    patch(undo, AtomicFunction, "call_flat", hook)
+
+
+def traced_graph(function: Any) -> Any:
+    """The graph that a function was made from; None if it was loaded instead."""
+    return function._cached_graph
+
+
+def with_callees(function: Any) -> Iterator[tuple[str, Any]]:
+    """The names and graphs of a function and of all that it may call."""
+    seen: set[bytes] = set()
+    unvisited = [function]
+    while unvisited:
+        function = unvisited.pop()
+        if function.name not in seen:
+            seen.add(function.name)
+            unvisited += function.children
+            yield function.name.decode(), traced_graph(function)
+
+
+def register(definition: Any, like: Any) -> Any:
+    """Give the runtime a definition, for as long as the result lives."""
+    context.context().add_function_def(definition)
+    return AtomicFunction(definition.signature.name, context.context(), like.function_type)
+
+
+def execute_instead(
+    function: Any, stand_in: Any, tensors: list[Any], reword: Callable[[str], str]
+) -> Any:
+    """Run `stand_in` for `function`. An error, once reworded, points to the user's line of code."""
+    output_types = function.function_type.flat_outputs
+    with InterpolateRuntimeError(function), tape_record.stop_recording():
+        try:
+            outputs = context.context().call_function(stand_in.name, tensors, len(output_types))
+        except OpError as error:
+            error._message = reword(error.message)
+            raise
+    for output, output_type in zip(outputs or (), output_types, strict=True):
+        if handle_data := output_type.dtype._handle_data:
+            handle_data_util.set_handle_data(output, handle_data.shape_inference)
+    return outputs

@@ -1,0 +1,1 @@
+"""Run one layer alone, for `time_layer` and `sweep`."""

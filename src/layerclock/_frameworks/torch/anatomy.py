@@ -1,0 +1,47 @@
+"""What a PyTorch module is made of."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from layerclock._frameworks.torch import private_torch
+from layerclock._runtime.layer_tree import LayerNode
+
+
+def named_parts(holder: Any) -> list[tuple[str, Any]]:
+    children = holder.named_children() if isinstance(holder, torch.nn.Module) else ()
+    return [(name.replace("/", "|"), child) for name, child in children]
+
+
+def is_leaf(module: Any) -> bool:
+    return whole_because(module) is not None
+
+
+def whole_because(module: Any) -> str | None:
+    """Why the modules in `module` cannot be seen as they run, if they cannot."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return "TorchScript"
+    if isinstance(module, torch.nn.Module) and private_torch.is_compiled(module):
+        return "torch.compile"
+    if isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1:
+        return "DataParallel"
+    return None
+
+
+def count_params(holder: Any) -> int:
+    parameters = holder.parameters() if isinstance(holder, torch.nn.Module) else ()
+    return sum(each.numel() for each in parameters if not torch.nn.parameter.is_lazy(each))
+
+
+def caveat_for(node: LayerNode) -> str | None:
+    if cause := whole_because(node.layer()):
+        return f"runs under {cause}, so it is timed as a whole"
+    if any(below.called for below in (node, *node.descendants())):
+        return None
+    if any(whole_because(above.layer()) for above in node.ancestors()):
+        return "lies in a module that is timed as a whole"
+    if private_torch.anything_was_compiled():
+        return "did not run, or ran under torch.compile, where its time goes to its caller"
+    return "is never called: any work with its weights is in its parent's time"

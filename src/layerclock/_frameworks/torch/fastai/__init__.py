@@ -1,0 +1,1 @@
+"""A fastai learner, on top of PyTorch."""

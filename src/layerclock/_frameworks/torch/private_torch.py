@@ -1,0 +1,86 @@
+"""Every private PyTorch name that layerclock uses."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.nn.modules.loss import _Loss as Loss
+
+from layerclock._frameworks.patching import Function, patch
+from layerclock._frameworks.versions import release
+
+__all__ = ["Loss"]
+
+# Each thread numbers the autograd nodes that it makes.
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+_eval_frame = torch._C._dynamo.eval_frame
+is_tracing: Callable[[], Any] = torch._C._get_tracing_state
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def hook_backward_passes(undo: ExitStack, hook: Function) -> None:
+    """`hook(original, roots, gradients, keep_graph, create_graph, ...)` runs the engine."""
+    patch(undo, torch.autograd, "_engine_run_backward", hook)
+
+
+def after_last_node(callback: Callable[[], None]) -> None:
+    """Call it when the pass under way has run all its nodes, before any wait for other ranks."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hide_from_compiler(function: Function) -> None:
+    """Else all compiled models would start in this one function, and share its compile limit."""
+    if hasattr(_eval_frame, "skip_code"):  # the older way
+        _eval_frame.skip_code(function.__code__)
+        return
+    actions = _eval_frame._FrameAction
+    strategy = _eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def _swap_out_callback() -> Any:
+    """How to ask an older PyTorch whether `torch.compile` would take the next Python call."""
+    callback = _eval_frame.set_eval_frame(None)
+    _eval_frame.set_eval_frame(callback)
+    return callback
+
+
+hide_from_compiler(_swap_out_callback)
+# The getter of PyTorch 2.6 and 2.7 drops a reference to its result, which ends in a crash.
+compiler_is_watching: Callable[[], Any] = (
+    _eval_frame.get_eval_frame_callback
+    if release(torch.__version__) >= (2, 8)
+    else _swap_out_callback
+)
+
+
+def wrapped_by_compile(module: Any) -> Any:
+    """The module that `torch.compile` was given, if `module` is what it returned."""
+    return vars(module).get("_modules", {}).get("_orig_mod")
+
+
+def is_replica(module: Any) -> bool:
+    """Whether it is one of the copies that `DataParallel` makes for each call."""
+    return "_is_replica" in vars(module)
+
+
+def is_compiled(module: Any) -> bool:
+    in_place = getattr(module, "_compiled_call_impl", None) is not None
+    return in_place or wrapped_by_compile(module) is not None
+
+
+def anything_was_compiled() -> bool:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return bool(utils and utils.counters.get("stats", {}).get("unique_graphs"))
+
+
+def raw_stream(device: int) -> int:
+    """The handle of this thread's current stream on a GPU."""
+    return int(torch._C._cuda_getCurrentRawStream(device))

@@ -1,0 +1,60 @@
+"""Instrument a model for a while, keep the profile and print it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from layerclock._errors import LayerclockError, log
+from layerclock._frameworks.dispatch import adapter_for
+from layerclock._model.profile import Profile
+from layerclock._runtime.selection import Selection
+
+
+class Watch:
+    """Once it has started it raises nothing, as the user's run may have more to do."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.selection = selection
+        self._model: Any = None
+        self._profile: Profile | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._model is not None
+
+    @property
+    def profile(self) -> Profile | None:
+        if not self.running:
+            return self._profile
+        try:
+            return adapter_for(self._model).report(self._model, None)
+        except LayerclockError:
+            return None
+
+    def start(self, model: object) -> None:
+        adapter_for(model).instrument(model, self.selection)
+        self._model, self._profile = model, None
+
+    def stop(self) -> None:
+        model, self._model = self._model, None
+        if model is None:
+            return
+        adapter = adapter_for(model)
+        try:
+            self._profile = adapter.report(model, None)
+        except Exception as error:
+            log.warning("layerclock: %s", error)
+        finally:
+            adapter.remove(model)
+
+    def forget(self) -> None:
+        model, self._model, self._profile = self._model, None, None
+        if model is not None:
+            adapter_for(model).remove(model)
+
+    def show(self) -> None:
+        try:
+            if self._profile is not None:
+                print(self._profile)
+        except Exception as error:
+            log.warning("layerclock: the table could not be printed: %r", error)

@@ -1,0 +1,97 @@
+"""Time every point of a grid."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeAlias
+
+from layerclock._errors import gist, log
+from layerclock._microbench.grid import Grid
+from layerclock._microbench.rounds import Bench, Runner, start_runner, take_rounds
+from layerclock._microbench.steadiness import is_noisy
+from layerclock._model.sweep import Point, Sweep
+
+# Points that take turns are all in memory. A larger grid is split at random into groups.
+_MOST_POINTS = 64
+_MOST_BYTES = 2**30
+
+MakeBench: TypeAlias = Callable[[ExitStack, Mapping[str, Any]], Bench]
+
+
+def run(name: str, grid: Grid, make_bench: MakeBench, budget: float, progress: bool) -> Sweep:
+    points = grid.points()
+    waiting = random.Random(0).sample(range(len(points)), len(points))
+    done: dict[int, Point] = {}
+    with _progress(name, len(points), progress) as show:
+        try:
+            while waiting:
+                _run_group(points, waiting, done, make_bench, budget, show)
+        except KeyboardInterrupt:
+            log.warning("layerclock: interrupted, with %d of %d points.", len(done), len(points))
+            return Sweep(name, tuple(done[i] for i in sorted(done)), True, grid.axes)
+    return Sweep(name, tuple(done[i] for i in sorted(done)), False, grid.axes)
+
+
+def _run_group(
+    points: list[dict[str, Any]],
+    waiting: list[int],
+    done: dict[int, Point],
+    make_bench: MakeBench,
+    budget: float,
+    show: Callable[[float], None],
+) -> None:
+    """Move some points from `waiting` to `done`. Getting a point ready counts as half its work."""
+    runners: dict[int, Runner] = {}
+    with ExitStack() as undo:
+        try:
+            size = 0
+            while waiting and len(runners) < _MOST_POINTS and size < _MOST_BYTES:
+                index = waiting.pop()
+                try:
+                    runners[index] = start_runner(make_bench(undo, points[index]), budget)
+                    size += runners[index].bench.bytes
+                except Exception as error:
+                    done[index] = _failed(points[index], error)
+                show(len(done) + len(runners) / 2)
+            before, count = len(done), len(runners)
+            take_rounds([*runners.values()], budget, lambda x: show(before + count * (1 + x) / 2))
+        finally:
+            for index, runner in runners.items():
+                done[index] = _finished(points[index], runner)
+    show(len(done))
+
+
+def _finished(values: Mapping[str, Any], runner: Runner) -> Point:
+    try:
+        row, profile = runner.result(), runner.bench.profile()
+    except Exception as error:
+        return _failed(values, error)
+    facts = {"mode": profile.mode, "execution": profile.execution, "device": profile.device}
+    return Point(values, row, profile.batch_shape, is_noisy(row), None, facts)
+
+
+def _failed(values: Mapping[str, Any], error: Exception) -> Point:
+    return Point(values, None, None, False, f"{type(error).__name__}: {gist(error)}", {})
+
+
+@contextmanager
+def _progress(name: str, total: int, shown: bool) -> Iterator[Callable[[float], None]]:
+    """A bar that is drawn between turns, as a thread that redraws it would disturb the timing."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    live = shown and (console.is_terminal or console.is_jupyter)
+    bar = Progress(console=console, auto_refresh=False, transient=True, disable=not live)
+    task, quarters = bar.add_task(f"Timing {total:,} points", total=total), set()
+
+    def show(done: float) -> None:
+        bar.update(task, completed=done, refresh=True)
+        if shown and not live and (quarter := int(4 * done / total)) not in quarters:  # for a log
+            quarters.add(quarter)
+            console.out(f"layerclock: {quarter / 4:.0%} of {total:,} points of {name!r}")
+
+    with bar if live else ExitStack():
+        yield show

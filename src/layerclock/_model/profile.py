@@ -1,0 +1,233 @@
+"""The immutable result of timing a model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from layerclock._errors import UnknownNameError, suggest
+from layerclock._model.records import PHASES, Clock, Execution, Mode, Phase, Shape
+
+if TYPE_CHECKING:
+    from layerclock._export.tables.table import Table
+    from layerclock._model.lifecycle import Lifecycle
+
+CHART_LAYERS = 25
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds per step, over the steps in which the thing timed ran.
+
+    `median` and `p95` come from `samples`, a bounded uniform sample. The rest is exact.
+    """
+
+    count: int
+    total: float
+    mean: float
+    median: float
+    p95: float
+    min: float
+    max: float
+    samples: tuple[float, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Phases(Mapping[str, Timing | None]):
+    """The parts of a step, by attribute or by key. A part that was not observed is None."""
+
+    data: Timing | None
+    forward: Timing | None
+    loss: Timing | None
+    backward: Timing | None
+    reduce: Timing | None
+    optimizer: Timing | None
+    metrics: Timing | None
+    other: Timing | None
+
+    def __getitem__(self, phase: str) -> Timing | None:
+        if phase not in PHASES:
+            raise UnknownNameError(f"{phase!r} is not a phase. The phases are {', '.join(PHASES)}.")
+        timing: Timing | None = getattr(self, phase)
+        return timing
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(PHASES)
+
+    def __len__(self) -> int:
+        return len(PHASES)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One layer or region. A pass that did not run is None, and `note` says why."""
+
+    name: str
+    path: str
+    type: str
+    depth: int
+    params: int
+    output_shape: Shape | tuple[Shape | None, ...] | None
+    calls: float
+    forward: Timing | None
+    backward: Timing | None
+    forward_self: Timing | None
+    backward_self: Timing | None
+    forward_host: Timing | None  # on a GPU, the time that the host took to queue the pass
+    backward_host: Timing | None
+    clock: Clock
+    note: str | None
+    # Both passes of each step together, with and without the layer's children.
+    _both: Timing | None = field(repr=False)
+    _both_self: Timing | None = field(repr=False)
+    _both_host: Timing | None = field(repr=False)
+    _both_self_host: Timing | None = field(repr=False)
+    bootstraps: int | None = None  # in an encrypted run, children included
+
+    def __str__(self) -> str:
+        from layerclock._export.tables.prose import row_sentence
+
+        return row_sentence(self)
+
+
+@dataclass(frozen=True)
+class Event:
+    """A span of one step: a layer's pass, or with an empty path, a phase.
+
+    `start` and `end` are seconds on the steady clock, to which a GPU's times are shifted.
+    `step` counts the timed steps from 0.
+    """
+
+    step: int
+    path: str
+    phase: Phase
+    start: float
+    end: float
+    device: str
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Profile:
+    """Where the steps of one mode went. Print it, or look a layer up by path or name."""
+
+    model: str
+    mode: Mode
+    execution: Execution
+    device: str
+    clock: Clock  # of the step and its phases
+    batch_shape: Shape | None
+    step: Timing
+    step_host: Timing | None
+    phases: Phases
+    callbacks: Timing | None
+    layers: tuple[Row, ...]
+    lifecycle: Lifecycle
+    events: tuple[Event, ...]
+    overhead: float | None  # a timed step over an untimed one
+    warmup: int
+    dropped: int
+    notes: tuple[str, ...]
+    _outside: Mapping[str | None, Timing]  # what no row holds, by phase; None is both passes
+    _outside_host: Mapping[str | None, Timing]
+    _lead: Timing | None  # of the host over the GPU
+    _epoch_callbacks: Timing | None
+    _every: int
+    _overhead_laps: int
+    _warmup_seconds: float
+    _only_warmup: bool
+    _steps_are_calls: bool
+    _worker: int | None = None
+    _replicas: tuple[Profile, ...] = ()
+    bootstraps: int | None = None  # in an encrypted run
+
+    @property
+    def replicas(self) -> tuple[Profile, ...]:
+        """A profile for each replica. With several, this profile is that of the slowest."""
+        return self._replicas or (self,)
+
+    def __getitem__(self, key: str) -> Row:
+        if not isinstance(key, str):
+            raise TypeError(
+                f"Look a layer up by its path or name, not by {key!r}. "
+                "For a position, use profile.layers[i]."
+            )
+        rows = self._index.get(key, [])
+        if len(rows) > 1:
+            paths = ", ".join(repr(row.path) for row in rows)
+            raise UnknownNameError(f"Several layers are named {key!r}. Use a path: {paths}.")
+        if not rows:
+            nearest = suggest(key, [row.path for row in self.layers])
+            raise UnknownNameError(f"No layer in this profile is named {key!r}. {nearest}")
+        return rows[0]
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and key in self._index
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.layers)
+
+    def table(
+        self,
+        *,
+        sort: Literal["total", "forward", "backward"] | None = None,
+        top: int | None = None,
+        depth: int | None = None,
+        by_type: bool = False,
+    ) -> Table:
+        """A table to print, or to show in a notebook. With no arguments, the whole tree.
+
+        Args:
+            sort: Rank layers by their own time in both passes or in one, slowest first.
+            top: Show this many of the slowest layers, and one line for the others.
+            depth: Fold deeper layers into their parents.
+            by_type: Show one line for each type of layer.
+        """
+        from layerclock._export.tables.table import Table, View
+
+        return Table(self, View.parse(sort, top, depth, by_type))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file in the format that its suffix names. If that fails, an old file stays.
+
+        The suffixes are .json, which `layerclock.load` reads, .html, .png, .svg, .trace.json, .prof
+        and .csv.
+        """
+        from layerclock._export.saving import save
+
+        save(self, path)
+
+    def plot(self, *, top: int | None = CHART_LAYERS, ax: Any = None) -> Any:
+        """Draw the `top` slowest layers as bars, on `ax` if given. Return matplotlib's figure."""
+        from layerclock._export.charts.chart import plot
+
+        return plot(self, top, ax)
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame with a row for each layer, in seconds."""
+        from layerclock._export.sheet import to_dataframe
+
+        return to_dataframe(self)
+
+    def __repr__(self) -> str:
+        return str(self._default_table())
+
+    def __rich__(self) -> Any:
+        return self._default_table()
+
+    def _repr_html_(self) -> str:
+        return self._default_table()._repr_html_()
+
+    def _default_table(self) -> Table:
+        from layerclock._export.tables.table import Table
+
+        return Table(self, None)
+
+    @cached_property
+    def _index(self) -> dict[str, list[Row]]:
+        index: dict[str, list[Row]] = {}
+        for row in self.layers:
+            index.setdefault(row.name, []).append(row)
+        return index | {row.path: [row] for row in self.layers}

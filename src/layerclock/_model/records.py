@@ -1,0 +1,90 @@
+"""What a record means.
+
+A record is a time with a (channel, site, tag) stamp. The channel names the instrumented model.
+A site of zero or more says "from now on the time belongs here", and holds until the next record
+of the same channel and lane. A negative site is a `Signal`, which says where steps start and end.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+from layerclock import _core
+
+Mode: TypeAlias = Literal["train", "test", "predict"]
+Execution: TypeAlias = Literal["eager", "graph", "xla", "fhe"]
+Phase: TypeAlias = Literal[
+    "data", "forward", "loss", "backward", "reduce", "optimizer", "metrics", "other"
+]
+Clock: TypeAlias = Literal["steady_clock", "cuda_events"]
+Shape: TypeAlias = tuple[int | None, ...]
+
+MODES: tuple[Mode, ...] = get_args(Mode)
+EXECUTIONS: tuple[Execution, ...] = get_args(Execution)  # in the order of the recorder's `Source`
+TENSORFLOW_EXECUTIONS = EXECUTIONS[:3]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+REGION = "region"  # the type of a region's row
+PASSES: tuple[Phase, Phase] = ("forward", "backward")
+
+
+class Payer(NamedTuple):
+    """Where time goes: a phase of the step, and the layers and regions that are running."""
+
+    phase: Phase
+    layers: tuple[int, ...] = ()  # outermost first
+    backward: bool = False  # which pass of those layers
+    in_model: bool = False  # the model or a layer of it is running, timed or not
+    starts_call: bool = False  # the innermost of `layers` has just been called
+    batch_shape: Shape | None = None  # known where a step starts
+
+    @property
+    def layers_pass(self) -> Phase:
+        return PASSES[self.backward]
+
+
+class Signal(IntEnum):
+    WARM_UP = _core.WARM_UP_CODE  # something was built, traced or compiled
+    ABORT = -2  # an exception ended the step under way
+
+    # A run is a call of a framework's step function, which may hold several steps, or the block
+    # of `layerclock.step()`. The first two signals have a `run_tag`.
+    RUN_BEGIN = -3
+    STEP_END = -4
+    RUN_END = -5
+
+    # In the user's own loop, a call of the model is a step. Its backward pass comes later.
+    CALL_BEGIN = -6  # the tag names the call
+    CALL_RESUME = -7  # the tag names the call
+    REGION = -8  # a region or a recomputation, which joins the nearest call; tag 1 if backward
+    PAUSE = -9
+
+    # With `every`, the regions between these two belong to a call that is not timed.
+    SKIP_BEGIN = -10
+    SKIP_END = -11
+
+    # Around a step, timed or not, to compare the two. They have a `lap_tag`, and cut nothing.
+    STOPWATCH_START = -12
+    STOPWATCH_STOP = -13
+
+
+class Fault(IntEnum):
+    """Why a marker on a GPU has no device time. The values are the recorder's."""
+
+    NONE = 0
+    PENDING = 1
+    DRIVER_ERROR = 2
+    POOL_EXHAUSTED = 3
+    CAPTURING = 4
+    SHARED_STREAM = 5
+
+
+_RUN_MODES = (*MODES, None)  # None leaves it to the backward pass to decide
+
+
+def run_tag(mode: Mode | None, in_fit: bool = False) -> int:
+    return 2 * _RUN_MODES.index(mode) + in_fit
+
+
+def read_run_tag(tag: int) -> tuple[Mode | None, bool]:
+    return _RUN_MODES[tag // 2], bool(tag % 2)

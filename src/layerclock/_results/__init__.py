@@ -1,1 +1,0 @@
-"""Records in, `Profile` out. Knows no framework."""

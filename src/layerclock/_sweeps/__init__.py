@@ -1,1 +1,0 @@
-"""Time layers alone, one or a grid of them. Knows no framework."""
