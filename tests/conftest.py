@@ -35,7 +35,7 @@ if HAS_TENSORFLOW:
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
-    layerclock._frameworks.dispatch.tensorflow_adapter()
+    layerclock._frameworks.dispatch.TENSORFLOW.load()
     op_library.load()  # in a first run this compiles it, with a message
     gc.freeze()  # so that each collection need not walk all of TensorFlow's modules
 else:
@@ -88,5 +88,5 @@ def complaints():
     logging.getLogger("layerclock").removeHandler(handler)
     unexpected = list(messages)
     for session in list(sessions.values()) if HAS_TENSORFLOW else ():
-        layerclock.remove(session.tree.root.layer())
+        layerclock.remove(session.model())
     assert unexpected == []

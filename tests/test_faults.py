@@ -11,10 +11,10 @@ from support import COMPILE, X, Y, fit, nested_model, same_as_twin, steps
 
 import layerclock
 from layerclock import LayerclockError, UnknownNameError, _core
-from layerclock._analysis import journal
+from layerclock._analysis.collector import collector
 from layerclock._frameworks.keras import private_keras
-from layerclock._frameworks.tensorflow.hooks import trackers
 from layerclock._frameworks.tensorflow.markers import edges, function_calls
+from layerclock._runtime import tracker
 
 
 @pytest.mark.parametrize(
@@ -226,7 +226,7 @@ def test_a_model_that_xla_refuses_gets_its_own_error():
 
 def test_a_fault_in_bookkeeping_stops_timing_until_instrumented_again(monkeypatch, complaints):
     with monkeypatch.context() as broken:
-        broken.setattr(trackers, "stamps_for_move", lambda *_: 1 / 0)
+        broken.setattr(tracker, "stamps_for_move", lambda *_: 1 / 0)
         (model,) = same_as_twin(train("eager"), exact=True)
     assert "Timing stopped after an internal error" in complaints.pop()
     fit(layerclock.instrument(model))
@@ -253,10 +253,10 @@ def test_lost_records_are_counted_and_their_step_left_out():
 
 
 def test_a_step_does_not_wait_for_another_threads_report(monkeypatch):
-    monkeypatch.setattr(journal, "collection_is_due", lambda: True)
+    monkeypatch.setattr(collector, "is_due", lambda: True)
     model = layerclock.instrument(nested_model("eager"))
     training = threading.Thread(target=model, args=[X])
-    with journal._lock:  # as a report holds it while it copies the history
+    with collector.lock:  # as a report holds it while it copies the history
         training.start()
         training.join(timeout=60)
         assert not training.is_alive()

@@ -69,7 +69,7 @@ def test_new_sources_get_a_new_op(folder, monkeypatch):
     first = op_cache.obtain()
     monkeypatch.setattr(op_cache, "SOURCES", shutil.copytree(op_cache.SOURCES, folder / "sources"))
     assert op_cache.obtain() == first
-    (folder / "sources/recorder_api.h").write_text("changed")
+    (folder / "sources/recorder/recorder_api.h").write_text("changed")
     assert op_cache.obtain() != first
 
 

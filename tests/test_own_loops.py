@@ -24,7 +24,7 @@ from support import (
 
 import layerclock
 from layerclock import _core
-from layerclock._analysis import journal
+from layerclock._analysis.collector import collector
 
 
 def mse(prediction):
@@ -151,7 +151,7 @@ def test_a_whole_epoch_in_one_function(source, grouped):
 
 
 def test_a_region_around_a_long_loop_loses_no_records(monkeypatch):
-    monkeypatch.setattr(journal, "_READ_EVERY", 1)
+    monkeypatch.setattr(collector, "read_every", 1)
     model = layerclock.instrument(nested_model())
     with layerclock.region("epoch"):
         for _ in range(3):

@@ -11,9 +11,8 @@ from made_up import Script, profile_of
 from pytest import approx
 
 import layerclock
-from layerclock._analysis import steps
+from layerclock._analysis import lifecycle_recorder, steps
 from layerclock._analysis.statistics import MAX_SAMPLES, Statistics
-from layerclock._model import lifecycle
 from layerclock._model.records import Signal, run_tag
 
 
@@ -193,7 +192,7 @@ def test_a_profile_is_immutable_and_can_be_pickled():
 
 
 def test_lifecycle(capsys):
-    recorder = lifecycle.LifecycleRecorder(clock=itertools.count().__next__)
+    recorder = lifecycle_recorder.LifecycleRecorder(clock=itertools.count().__next__)
     for name in ("fit", "epoch", "train", "train_batch"):
         recorder.begin(name)
     recorder.end("train_batch")
@@ -224,8 +223,8 @@ def test_lifecycle(capsys):
 
 
 def test_lifecycle_counts_on_beyond_its_bound(monkeypatch):
-    monkeypatch.setattr(lifecycle, "MAX_DURATIONS", 2)
-    recorder = lifecycle.LifecycleRecorder()
+    monkeypatch.setattr(lifecycle_recorder, "MAX_DURATIONS", 2)
+    recorder = lifecycle_recorder.LifecycleRecorder()
     for seconds in ([1.0], [2.0, 3.0], [6.0]):
         recorder.add("fit", seconds)
     assert recorder.snapshot().get_stats("fit")[2] == [1, 2]

@@ -24,8 +24,9 @@ from tensorflow.python.eager import context
 
 import layerclock
 from layerclock import _core
+from layerclock._analysis.overhead import stopwatch_tag
 from layerclock._model.records import Signal
-from layerclock._runtime.sampling import Sampler, stopwatch_tag
+from layerclock._runtime.sampler import Sampler
 
 
 def timed_steps(every, steps):

@@ -95,10 +95,10 @@ def test_xla_cannot_fold_either_pass_away():
     with pytest.MonkeyPatch.context() as patch:
         programs = []
         patch.setattr(
-            "layerclock._probes.take_rounds",
-            lambda runners, _: programs.append(
-                (trial := runners[0].bench._trial)._step.experimental_get_compiler_ir(
-                    *trial._arguments
+            "layerclock._microbench.sweeping.take_rounds",
+            lambda contenders, _: programs.append(
+                (run := contenders[0].bench._run)._step.experimental_get_compiler_ir(
+                    *run._arguments
                 )("optimized_hlo")
             ),
         )
@@ -109,11 +109,11 @@ def test_xla_cannot_fold_either_pass_away():
 def test_the_ballast_is_read_outside_the_layer(compiled, monkeypatch):
     found = {}
 
-    def look(runners, _):
-        trial = runners[0].bench._trial
-        found.update(charges(trial._model, trial.step, compiled))
+    def look(contenders, _):
+        run = contenders[0].bench._run
+        found.update(charges(run._model, run.step, compiled))
 
-    monkeypatch.setattr("layerclock._probes.take_rounds", look)
+    monkeypatch.setattr("layerclock._microbench.sweeping.take_rounds", look)
     for name in ("reduce_min", "reduce_max"):
         monkeypatch.setattr(tf, name, lambda x, name=name: tf.reduce_sum(work(x, name)))
     time_layer(Working(name="a"), (8, 4), execution=compiled)

@@ -13,7 +13,7 @@ import numpy as np
 
 import layerclock
 from gpu_parts.check import Check
-from layerclock._analysis import journal
+from layerclock._analysis.collector import collector
 
 LIMIT = 0.02
 MOST_ADDED_WAIT = 0.15  # one synchronisation in any step but the first would add a third
@@ -102,7 +102,7 @@ def host_share(multiplier: Multiplier, after_step: Callable[[], None] = lambda: 
     The recorder is emptied after each, so that a wait there would show too.
     """
     shares = []
-    with mock.patch.object(journal, "_READ_EVERY", 1):
+    with mock.patch.object(collector, "read_every", 1):
         for _ in range(3):
             multiplier.wait()
             start = time.perf_counter()

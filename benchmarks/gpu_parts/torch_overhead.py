@@ -10,7 +10,7 @@ from gpu_parts import overhead_ratios, torch_models
 from gpu_parts.check import Check
 from gpu_parts.torch_models import LARGE, LAUNCH_BOUND
 from layerclock import _core
-from layerclock._analysis import journal
+from layerclock._analysis.collector import collector
 
 
 def run_resnet(check: Check) -> None:
@@ -51,4 +51,4 @@ def _steps_between_harvests(trainer: Trainer) -> int:
     trainer.train(1)
     records = _core.position() - start
     layerclock.remove(trainer.model)
-    return math.ceil(journal._READ_EVERY / records)
+    return math.ceil(collector.read_every / records)

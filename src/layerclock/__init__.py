@@ -8,6 +8,7 @@
 from typing import TYPE_CHECKING, Any
 
 from layerclock._analysis.merging import merge
+from layerclock._api import callback_class as _callback_class
 from layerclock._api import (
     compare,
     instrument,
@@ -21,7 +22,6 @@ from layerclock._api import (
 )
 from layerclock._errors import LayerclockError, UnknownNameError
 from layerclock._export.loading import load
-from layerclock._frameworks.dispatch import callback_class as _callback_class
 from layerclock._model.comparison import Change, Comparison
 from layerclock._model.lifecycle import Lifecycle
 from layerclock._model.ops import Ops

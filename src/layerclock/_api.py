@@ -1,19 +1,21 @@
-"""The public functions. Each picks the adapter for a model and hands over."""
+"""The public functions. Each picks the framework of a model and hands over."""
 
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
+from layerclock._analysis import comparing
 from layerclock._export.loading import load
-from layerclock._frameworks.dispatch import adapter_for, loaded_adapters, open_scopes
+from layerclock._frameworks.dispatch import KERAS, TENSORFLOW, active_frameworks, framework_for
 from layerclock._frameworks.watch import Watch
-from layerclock._model import comparison
 from layerclock._model.comparison import Comparison
 from layerclock._model.profile import Profile
 from layerclock._model.records import MODES, Mode
+from layerclock._runtime.scopes import Kind, Scope
 from layerclock._runtime.selection import Selection
 
 Model = TypeVar("Model")
@@ -38,7 +40,7 @@ def instrument(
         depth: Time layers down to this level of nesting; 1 is the model's own layers.
         only: Time just the layers whose path, such as "block/conv", matches a glob pattern.
     """
-    adapter_for(model).instrument(model, Selection.parse(every, depth, only))
+    framework_for(model).instrument(model, Selection.parse(every, depth, only))
     return model
 
 
@@ -51,17 +53,17 @@ def report(model: object, mode: Mode | None = None) -> Profile:
     """
     if mode is not None and mode not in MODES:
         raise ValueError(f"mode must be 'train', 'test' or 'predict', not {mode!r}.")
-    return adapter_for(model).report(model, mode)
+    return framework_for(model).report(model, mode)
 
 
 def reset(model: object) -> None:
     """Forget what was recorded for `model`, and keep timing it."""
-    adapter_for(model).reset(model)
+    framework_for(model).reset(model)
 
 
 def remove(model: object) -> None:
     """Stop timing `model` and forget what was recorded. Does nothing if it is not instrumented."""
-    adapter_for(model).remove(model)
+    framework_for(model).remove(model)
 
 
 def compare(
@@ -74,7 +76,7 @@ def compare(
                 f"compare takes profiles or their paths, not a {type(given).__name__}. "
                 "For a model, pass layerclock.report(model)."
             )
-    return comparison.compare(*(p if isinstance(p, Profile) else load(p) for p in (before, after)))
+    return comparing.compare(*(p if isinstance(p, Profile) else load(p) for p in (before, after)))
 
 
 class profiling:
@@ -111,36 +113,36 @@ class profiling:
 # The next two are classes because AutoGraph would try to convert a function.
 
 
-class _Scope:
-    _region: str | None = None
+class _Block:
+    _kind, _name = Kind.STEP_BLOCK, ""
 
     def __init__(self) -> None:
         self._open: list[ExitStack] = []
 
     def __enter__(self) -> None:
         with ExitStack() as scopes:
-            for scope in open_scopes(self._region):
-                scopes.enter_context(scope)
+            for framework in active_frameworks():
+                scopes.enter_context(framework.enter(Scope(self._kind, name=self._name)))
             self._open.append(scopes.pop_all())
 
     def __exit__(self, *exception: Any) -> None:
         self._open.pop().__exit__(*exception)
 
 
-class step(_Scope):
+class step(_Block):
     """Count all of a `with` block as one step of each instrumented model that it calls.
 
     Without it, a step of your own loop is one call of the model and its backward pass.
     """
 
 
-class region(_Scope):
+class region(_Block):
     """Time a `with` block of your own code, and its gradient, as a row called `name`."""
 
     def __init__(self, name: str) -> None:
         _check_name(name, "region", "region('augment')")
         super().__init__()
-        self._region = name
+        self._kind, self._name = Kind.REGION, name
 
 
 def mark(x: Tensors, name: str) -> Tensors:
@@ -154,12 +156,22 @@ def mark(x: Tensors, name: str) -> Tensors:
         name: The name of its row.
     """
     _check_name(name, "stage", "mark(x, 'attention')")
-    for adapter in loaded_adapters():
-        x = adapter.mark(x, name)
+    for framework in active_frameworks():
+        x = framework.mark(x, name)
     return x
 
 
 mark.autograph_info__ = None  # type: ignore[attr-defined]  # so that AutoGraph leaves it alone
+
+
+def callback_class() -> Any:
+    """Keras 3's kind of callback, which tf_keras takes too."""
+    TENSORFLOW.load()
+    if "tf_keras" not in sys.modules:
+        KERAS.load()
+    from layerclock._frameworks.keras.callback import Callback
+
+    return Callback
 
 
 def _check_name(name: object, kind: str, example: str) -> None:

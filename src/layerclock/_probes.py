@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import ExitStack
 from typing import Any, Literal
 
-from layerclock._errors import log
-from layerclock._frameworks.dispatch import require_tensorflow_model, tensorflow_adapter
+from layerclock._frameworks.dispatch import TENSORFLOW, framework_for
 from layerclock._microbench import sweeping
 from layerclock._microbench.grid import Grid
-from layerclock._microbench.rounds import Bench, start_runner, take_rounds
+from layerclock._microbench.runner import LayerRunner
 from layerclock._microbench.settings import Settings, checked_budget
-from layerclock._microbench.steadiness import with_verdict
 from layerclock._model.ops import Ops
 from layerclock._model.profile import Row
 from layerclock._model.records import TENSORFLOW_EXECUTIONS, Execution
@@ -42,10 +38,7 @@ def ops(
     """
     if execution is not None and execution not in TENSORFLOW_EXECUTIONS:
         raise ValueError(f"execution must be 'eager', 'graph' or 'xla', not {execution!r}.")
-    require_tensorflow_model(model, "ops")
-    from layerclock._frameworks.tensorflow.op_traces import model_ops
-
-    return model_ops.ops(model, x, y, layer, training, execution)
+    return framework_for(model).ops(model, x, y, layer, training, execution)
 
 
 def time_layer(
@@ -70,14 +63,7 @@ def time_layer(
         budget: Seconds after which to stop even if the medians are not steady.
     """
     settings = Settings(input_shape, execution, training, dtype, input_gradient)
-    budget = checked_budget(budget)
-    with ExitStack() as undo:
-        runner = start_runner(_bench(undo, layer, {}, settings), budget)
-        take_rounds([runner], budget)
-        measured = runner.result()
-    if (row := with_verdict(measured)) is not measured:
-        log.warning("layerclock: %r is %s", row.name, row.note)
-    return row
+    return sweeping.time_alone(layer, _runner_of, settings, checked_budget(budget))
 
 
 def sweep(
@@ -113,36 +99,20 @@ def sweep(
     """
     is_factory = isinstance(layer, type) or (callable(layer) and not hasattr(layer, "variables"))
     is_factory &= not hasattr(layer, "state_dict") or isinstance(layer, type)
-    if not is_factory:
-        require_tensorflow_model(layer, "sweep")
-    elif input_shape is None:
+    if is_factory and input_shape is None:
         raise ValueError("A factory has no input of its own. Pass input_shape.")
-    tensorflow_adapter()
-    from layerclock._frameworks.tensorflow.restore_state import restoring_random_state
-    from layerclock._frameworks.tensorflow.single_layer import layer_copy, layer_inputs
-
+    runner = (TENSORFLOW.load() if is_factory else framework_for(layer)).layer_runner("sweep")
     if input_shape is None:
-        input_shape = layer_inputs.usual_shape(layer)
+        input_shape = runner.usual_shape(layer)
     sizes = {"input_shape": input_shape, "input_channels": input_channels, "batch_size": batch_size}
     ways = {"execution": execution, "training": training, "dtype": dtype}
     grid = Grid.parse({**arguments, **sizes, **ways, "input_gradient": input_gradient})
     if not is_factory:
-        layer_copy.check_arguments(layer, grid.arguments)
-
-    def make_bench(undo: ExitStack, point: Mapping[str, Any]) -> Bench:
-        changes = grid.arguments_at(point)
-        with restoring_random_state():
-            made = layer(**changes) if is_factory else layer
-        layout = changes.get("data_format") or getattr(made, "data_format", None)
-        settings = grid.settings_at(point, layer_inputs.map_shapes, layout == "channels_first")
-        return _bench(undo, made, {} if is_factory else changes, settings)
-
+        runner.check_arguments(layer, grid.arguments)
+    make_bench = sweeping.bench_maker(layer, is_factory, grid, runner, _runner_of)
     name = getattr(layer, "__name__", "layer") if is_factory else layer.name
     return sweeping.run(name, grid, make_bench, checked_budget(budget), progress)
 
 
-def _bench(undo: ExitStack, layer: Any, changes: Mapping[str, Any], settings: Settings) -> Bench:
-    require_tensorflow_model(layer, "Timing a layer alone")
-    from layerclock._frameworks.tensorflow.single_layer.layer_bench import LayerBench
-
-    return LayerBench(undo, layer, changes, settings)
+def _runner_of(layer: Any) -> LayerRunner:
+    return framework_for(layer).layer_runner("Timing a layer alone")

@@ -7,9 +7,9 @@
 
 from typing import Any
 
-from layerclock._frameworks.dispatch import fastai_adapter as _fastai_adapter
+from layerclock._frameworks.dispatch import FASTAI as _FASTAI
 
-_adapter: Any = _fastai_adapter()
+_framework: Any = _FASTAI.load()
 
 from fastai.learner import Learner as _Learner  # noqa: E402
 
@@ -23,7 +23,7 @@ def _to_my_profile(learner: Any, reset: bool = False) -> Any:
 
     With `reset`, the statistics are cleared as each fit starts.
     """
-    _adapter.attach(learner).reset = reset
+    _framework.attach(learner).reset = reset
     return learner
 
 

@@ -18,7 +18,7 @@ from torch import nn
 
 import layerclock
 from layerclock import LayerclockError
-from layerclock._frameworks.torch.walker import sessions
+from layerclock._frameworks.torch.session import sessions
 
 torch.manual_seed(0)
 IMAGES = torch.randn(60, 1, 4, 4)

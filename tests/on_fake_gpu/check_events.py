@@ -11,6 +11,7 @@ from script import MILLISECOND, SECOND, Stream
 
 from layerclock import _core
 from layerclock._analysis import journal
+from layerclock._analysis.collector import collector
 from layerclock._analysis.snapshot import take_snapshot
 from layerclock._model.records import Fault, Payer, Signal
 
@@ -106,7 +107,7 @@ def test_a_report_waits_for_the_markers_before_it_and_no_others(monkeypatch):
                 let_go()
 
         monkeypatch.setattr(time, "sleep", sleep)
-        journal.collect_all()
+        collector.collect_all()
     assert len(polls) == 3
 
 
@@ -190,7 +191,7 @@ def test_a_report_gives_up_on_a_stuck_stream_and_a_later_one_has_its_steps(monke
     model.step(stream), model.step(stream)
     with stream.held():
         model.step(stream)
-        for polls in (journal.STUCK_SECONDS, 0):  # the second report knows that it is stuck
+        for polls in (collector.stuck_seconds, 0):  # the second report knows that it is stuck
             before = next(clock)
             profile = model.profile()
             assert next(clock) - before == pytest.approx(polls, abs=3)
@@ -201,7 +202,7 @@ def test_a_report_gives_up_on_a_stuck_stream_and_a_later_one_has_its_steps(monke
 
 
 def test_steps_from_before_a_reset_do_not_turn_up_when_a_stuck_stream_goes_on(monkeypatch):
-    monkeypatch.setattr(journal, "STUCK_SECONDS", 0)
+    monkeypatch.setattr(collector, "stuck_seconds", 0)
     model, stream = Model(), Stream()
     model.step(stream)
     with stream.held():

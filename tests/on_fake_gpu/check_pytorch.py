@@ -7,7 +7,6 @@ import json
 import threading
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -19,10 +18,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import layerclock
-from layerclock._analysis import journal
-from layerclock._frameworks.torch import adapter
-from layerclock._frameworks.torch.walker import sessions
-from layerclock._runtime import streams
+from layerclock._analysis.collector import collector
+from layerclock._frameworks.torch.session import sessions
 
 X = torch.ones(8, 4)
 PRODUCTS = {"first": (1, 1), "block": (2, 4), "block/a": (1, 2), "block/b": (1, 2), "head": (1, 2)}
@@ -32,7 +29,7 @@ PRODUCTS = {"first": (1, 1), "block": (2, 4), "block/a": (1, 2), "block/b": (1, 
 def removed():
     yield
     for model_id in list(sessions):
-        adapter._forget(model_id)
+        sessions.remove(model_id)
 
 
 def linear(device=0):
@@ -243,8 +240,7 @@ def test_host_time_is_not_shown_when_no_event_can_be_recorded():
 
 def test_events_are_freed_only_when_no_framework_uses_them():
     model = layerclock.instrument(dense_model())
-    with ExitStack() as another_framework:
-        streams.use_events(another_framework)
+    with script.another_framework():
         train(model)
         layerclock.remove(model)
         assert script.count("live events") > 0
@@ -253,5 +249,5 @@ def test_events_are_freed_only_when_no_framework_uses_them():
 
 def test_the_gpu_benchmark_passes_and_would_notice_a_wait(problems_in_part, monkeypatch):
     assert problems_in_part("torch_planted") == []
-    monkeypatch.setattr(journal, "collect_if_due", torch.cuda.synchronize)
+    monkeypatch.setattr(collector, "collect_if_due", torch.cuda.synchronize)
     assert problems_in_part("torch_planted") == ["PyTorch, waiting: synchronisation was added"]

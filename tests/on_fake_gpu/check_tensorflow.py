@@ -1,7 +1,6 @@
 """TensorFlow and XLA on the make-believe GPUs, where a matrix product takes exactly 1 ms."""
 
 import threading
-from contextlib import ExitStack
 from functools import partial
 
 import keras
@@ -16,7 +15,6 @@ from tensorflow.python.framework import kernels
 
 import layerclock
 from layerclock import _core
-from layerclock._frameworks.tensorflow import gpus
 from layerclock._frameworks.tensorflow.op import op_library
 from layerclock._frameworks.tensorflow.session import sessions
 from layerclock._runtime import streams
@@ -73,7 +71,9 @@ def closing_devices(model, step):
     records = records[records["channel"] == session.journal.channel]
     found = {}
     for payer, stream in zip(records["code"][:-1], records["stream"][1:], strict=True):
-        found.setdefault(describe(session, payer), set()).add(gpus.stream_names.get(stream, "CPU"))
+        found.setdefault(describe(session, payer), set()).add(
+            streams.stream_names.get(stream, "CPU")
+        )
     return found
 
 
@@ -402,8 +402,7 @@ def test_training_does_not_wait_for_the_gpu_and_remove_frees_the_events(compiled
 
 def test_removing_the_last_model_leaves_the_events_of_another_framework():
     model, stream = layerclock.instrument(dense_model("graph")), script.Stream()
-    with ExitStack() as another_framework:
-        streams.use_events(another_framework)
+    with script.another_framework():
         train(model)
         start = _core.position()
         with stream.held():

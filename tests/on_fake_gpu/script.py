@@ -3,8 +3,12 @@
 import ctypes
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 from layerclock import _core
+from layerclock._runtime.registry import Registry
+from layerclock._runtime.selection import Selection
+from layerclock._runtime.session import Session
 
 MILLISECOND = 1_000_000
 SECOND = 1000 * MILLISECOND
@@ -60,6 +64,16 @@ def slow_copies(nanoseconds_a_byte):
         yield
     finally:
         _driver.fake_copy_cost(ctypes.c_int64(0))
+
+
+@contextmanager
+def another_framework():
+    """One that has a model instrumented during the block."""
+    registry, model = Registry("another"), mock.Mock()
+    anatomy = mock.Mock(is_leaf=lambda _: True)
+    with registry.adding(Session(model, Selection(), anatomy)):
+        yield
+    registry.remove(id(model))
 
 
 def count(name):

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import layerclock
 from layerclock import LayerclockError, _core
 from layerclock._frameworks.torch import private_torch
-from layerclock._frameworks.torch.walker import sessions
+from layerclock._frameworks.torch.session import sessions
 
 X = torch.randn(8, 4)
 

@@ -1,4 +1,4 @@
-"""The shortcuts must write exactly the records that the walker would."""
+"""A cached move into a layer must write exactly the records that working it out again would."""
 
 import contextlib
 from unittest import mock
@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import layerclock
 from layerclock import _core
-from layerclock._frameworks.torch import hooks, shortcuts
-from layerclock._frameworks.torch.walker import sessions
+from layerclock._frameworks.torch.session import sessions
+from layerclock._runtime.tracker import ThreadTracker
 
 
 class Busy(nn.Module):
@@ -46,11 +46,14 @@ def records(scope, settings):
 @pytest.mark.parametrize("settings", [{}, {"depth": 1}])
 @pytest.mark.parametrize("scope", [contextlib.nullcontext, layerclock.step])
 def test_they_change_no_record(scope, settings):
-    quick = records(scope, settings)
-    long_ways = {
-        "call_module": mock.Mock(side_effect=lambda *args: hooks._call_inside(*args[3:], None)),
-        "node_hook": mock.Mock(side_effect=lambda walker, mark, otherwise: otherwise),
-    }
-    with mock.patch.multiple(shortcuts, **long_ways):
-        assert records(scope, settings) == quick
-    assert all(each.called for each in long_ways.values())
+    original, found = ThreadTracker.enter_known_layer, []
+
+    def spy(*args):
+        found.append(original(*args))
+        return found[-1]
+
+    with mock.patch.object(ThreadTracker, "enter_known_layer", spy):
+        cached = records(scope, settings)
+    assert any(found)
+    with mock.patch.object(ThreadTracker, "enter_known_layer", return_value=None):
+        assert records(scope, settings) == cached

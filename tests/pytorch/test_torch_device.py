@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import layerclock
-from layerclock._analysis import journal
+from layerclock._analysis.collector import collector
 
 LEAVES = ["first", "block/0", "block/1", "block/2", "head"]
 
@@ -80,7 +80,7 @@ def test_weights_equal_those_of_an_untouched_twin(device, block, autocast):
 
 
 def test_no_step_is_lost_to_a_harvest(device, monkeypatch):
-    monkeypatch.setattr(journal, "_READ_EVERY", 50)
+    monkeypatch.setattr(collector, "read_every", 50)
     model = layerclock.instrument(model_on(device))
     train(model, steps=100)
     assert_whole(layerclock.report(model), device, steps=99)

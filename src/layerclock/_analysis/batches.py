@@ -7,8 +7,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from layerclock._analysis.lifecycle_recorder import LifecycleRecorder
 from layerclock._analysis.statistics import MAX_SAMPLES, Statistics
-from layerclock._model.lifecycle import LifecycleRecorder
 from layerclock._model.profile import Timing
 from layerclock._model.records import MODES, Mode
 

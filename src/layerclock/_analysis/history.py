@@ -10,11 +10,11 @@ import numpy as np
 
 from layerclock._analysis.dropped import Dropped
 from layerclock._analysis.intervals import Intervals
+from layerclock._analysis.lifecycle_recorder import PHASE_SPANS, LifecycleRecorder
+from layerclock._analysis.overhead import Stopwatch
 from layerclock._analysis.steps import Step
 from layerclock._analysis.totals import Figure, StepPattern, StepPatterns, Totals
-from layerclock._model.lifecycle import PHASE_SPANS, LifecycleRecorder
 from layerclock._model.records import Execution, Fault, Mode
-from layerclock._runtime.sampling import Stopwatch
 
 
 @dataclass

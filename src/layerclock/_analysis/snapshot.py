@@ -9,12 +9,12 @@ from types import MappingProxyType
 from layerclock._analysis.history import History, Series
 from layerclock._analysis.journal import Journal
 from layerclock._analysis.merging import straggler_of
+from layerclock._analysis.overhead import Overhead
 from layerclock._analysis.spans import nested_spans
 from layerclock._analysis.totals import LEAD, Figure, Totals
 from layerclock._errors import LayerclockError
 from layerclock._model.profile import Event, Phases, Profile, Row, Timing
-from layerclock._model.records import MODES, PHASES, REGION, Clock, Mode, Phase, Shape
-from layerclock._runtime.sampling import Overhead
+from layerclock._model.records import MODES, PHASES, REGION, Clock, Mode, OutputShape, Phase
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class LayerFacts:
     path: str
     type: str
     params: int
-    output_shape: Shape | tuple[Shape | None, ...] | None
+    output_shape: OutputShape
     caveat: str | None = None
 
 
@@ -103,7 +103,7 @@ def take_snapshot(
             _lead=timings.get(LEAD),
             _epoch_callbacks=callbacks.get((mode, "epoch")),
             _every=every,
-            _overhead_laps=overhead.stopwatch if overhead else 0,
+            _overhead_laps=overhead.steps if overhead else 0,
             _warmup_seconds=series.warm_up.statistics.total(Figure("step")),
             _only_warmup=not series.timed.steps,
             _steps_are_calls=series.of_calls,

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import os
 import platform
 import time
 from collections.abc import Iterator
 from importlib import metadata
 from importlib.util import find_spec
+from itertools import chain
 
-from layerclock._errors import LayerclockError, gist
-from layerclock._export.tables.prose import EXECUTION_NAMES
+from layerclock._errors import LayerclockError
 from layerclock._export.text import printable
-from layerclock._frameworks.versions import check_keras, check_tensorflow, keras_caveats
+from layerclock._frameworks.dispatch import FRAMEWORKS, Entry
+from layerclock._frameworks.protocol import FAILED
+from layerclock._frameworks.versions import check_tensorflow
 
 _PACKAGES = (
     "numpy",
@@ -26,7 +27,6 @@ _PACKAGES = (
     "fastai",
     "concrete-ml",
 )
-_FAILED = "FAILED: "
 
 
 def build(_: argparse.Namespace) -> int:
@@ -44,15 +44,21 @@ def doctor(_: argparse.Namespace) -> int:
     """Each line is printed as soon as it is known, so that a crash would leave those before it."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     failed = False
-    for section in (_versions, _tensorflow):
-        try:
-            for label, text in section():
-                failed |= text.startswith(_FAILED)
-                print(f"{label:<14} {printable(text)}", flush=True)
-        except LayerclockError as error:
-            failed = True
-            print(f"{'Problem':<14} {printable(str(error))}", flush=True)
+    try:
+        for label, text in chain(_versions(), *map(_diagnosis, FRAMEWORKS)):
+            failed |= text.startswith(FAILED)
+            print(f"{label:<14} {printable(text)}", flush=True)
+    except LayerclockError as error:
+        failed = True
+        print(f"{'Problem':<14} {printable(str(error))}", flush=True)
     return int(failed)
+
+
+def _diagnosis(entry: Entry) -> Iterator[tuple[str, str]]:
+    if entry.diagnosed_as and find_spec(entry.library):
+        yield from entry.load().diagnose()
+    elif entry.diagnosed_as:
+        yield entry.diagnosed_as, "is not installed"
 
 
 def _versions() -> Iterator[tuple[str, str]]:
@@ -63,35 +69,3 @@ def _versions() -> Iterator[tuple[str, str]]:
             yield package, found.version
     resolution = time.get_clock_info("monotonic").resolution * 1e9
     yield "CPU", f"{os.cpu_count()} cores, timed by steady_clock, in steps of {resolution:g} ns"
-
-
-def _tensorflow() -> Iterator[tuple[str, str]]:
-    if find_spec("tensorflow") is None:
-        yield "TensorFlow", "is not installed"
-        return
-    check_tensorflow()
-    import tensorflow as tf
-
-    from layerclock._frameworks.keras import self_test
-    from layerclock._frameworks.tensorflow.op import op_cache, op_recipe
-
-    for device in tf.config.list_physical_devices("GPU"):
-        name = tf.config.experimental.get_device_details(device).get("device_name", "unknown")
-        yield device.name.removeprefix("/physical_device:"), f"{name}, timed by CUDA events"
-    path = op_cache.obtain()
-    origin = "came with layerclock" if path.parent == op_cache.PACKAGE else "compiled here"
-    yield "Marker op", f"for {op_cache.describe(op_recipe.facts())}, {origin}: {path}"
-    for name in filter(find_spec, ("keras", "tf_keras")):
-        try:
-            check_keras(library := importlib.import_module(name))
-        except (ImportError, AttributeError, LayerclockError) as error:
-            yield name, _FAILED + gist(error)
-            continue
-        yield from (("Note", caveat) for caveat in keras_caveats(library))
-        for execution in ("graph", "xla"):
-            try:
-                fault = self_test.failure(library, execution)
-            except Exception as error:
-                fault = gist(error)
-            title = f"{name}, {EXECUTION_NAMES[execution]}"
-            yield "Self-test", f"{_FAILED}{title}: {fault}" if fault else f"passed: {title}"

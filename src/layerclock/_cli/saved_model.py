@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 import argparse
-import os
-import zipfile
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from rich.console import Console
 from rich.progress import track
 
 import layerclock
-from layerclock._errors import LayerclockError, gist, optional_import
+from layerclock._errors import LayerclockError
+from layerclock._frameworks.dispatch import framework_for
+from layerclock._frameworks.keras import saved_model
 
 _NOTE = "The input is random. The optimizer, Adam, and the loss, a mean square, are stand-ins."
 
 
 def run(options: argparse.Namespace) -> int:
-    model = _load(options.file)
+    model = saved_model.load(options.file)
     layerclock.instrument(model, every=options.every, depth=options.depth, only=options.only)
-    x = _generated_input(model, options.batch_size, options.input_shape or ())
+    values = framework_for(model).layer_runner("Timing a saved model").random_values
+    x = saved_model.generated_input(model, values, options.batch_size, options.input_shape or ())
     try:
-        step = _step_of(model, x, options)
+        step = saved_model.step_of(model, x, options.mode, options.execution)
         for _ in track(range(options.steps + 1), "Timing", console=Console(stderr=True)):
             step()
     except Exception as error:
         raise LayerclockError(
-            f"The model did not run on generated input: {_gist(error)}"
+            f"The model did not run on generated input: {saved_model.root_cause(error)}"
         ) from error
     profile = layerclock.report(model, options.mode)
     if options.mode == "train":
@@ -37,70 +36,3 @@ def run(options: argparse.Namespace) -> int:
         profile.save(path)
     print(profile)
     return 0
-
-
-def _gist(error: Exception) -> str:
-    while isinstance(error.__cause__ or error.__context__, Exception):
-        error = error.__cause__ or error.__context__  # type: ignore[assignment]
-    return gist(error)
-
-
-def _load(path: str) -> Any:
-    if not os.path.isfile(path):
-        raise LayerclockError(f"There is no file {path!r}. Check the path.")
-    if not path.endswith(".keras"):
-        raise LayerclockError(
-            f"{path!r} is not a .keras file, the one format with a safe mode. Save it as one."
-        )
-    if not zipfile.is_zipfile(path):
-        raise LayerclockError(f"{path!r} is cut short or is not a Keras model. Save it again.")
-    optional_import("tensorflow", "Timing a model")
-    keras = optional_import("keras", "Timing a model")
-    try:
-        return keras.saving.load_model(path, compile=False, safe_mode=True)
-    except Exception as error:
-        raise LayerclockError(
-            f"{path!r} cannot be loaded in safe mode. If it has code of its own, load it in a "
-            f"script and use `layerclock run`. Keras says: {_gist(error)}"
-        ) from error
-
-
-def _generated_input(model: Any, batch_size: int, shapes: Sequence[tuple[int, ...]]) -> Any:
-    import keras
-
-    from layerclock._frameworks.tensorflow.single_layer.layer_inputs import random_values
-
-    declared = getattr(model, "inputs", None) or [keras.Input(shape) for shape in shapes]
-    if not declared or (shapes and len(shapes) != len(declared)):
-        wanted = f"its {len(declared)} inputs" if declared else "its inputs"
-        raise LayerclockError(f"Give --input-shape once for each of {wanted}, such as 224,224,3.")
-    values = []
-    for index, spec in enumerate(declared):
-        shape = (spec.shape[0] or batch_size, *(shapes[index] if shapes else spec.shape[1:]))
-        if None in shape:
-            raise LayerclockError(f"An input has the shape {spec.shape[1:]}. Give --input-shape.")
-        values.append(random_values(shape, spec.dtype, model))
-    structure = getattr(model, "input", None) if getattr(model, "inputs", None) else None
-    if structure is None:
-        return values[0] if len(values) == 1 else values
-    return keras.tree.pack_sequence_as(structure, values)
-
-
-def _step_of(model: Any, x: Any, options: argparse.Namespace) -> Any:
-    import keras
-
-    def mean_square(_: Any, output: Any) -> Any:
-        return keras.ops.mean(keras.ops.square(output))
-
-    jit_compile = "auto" if options.execution is None else options.execution == "xla"
-    settings = {"jit_compile": jit_compile, "run_eagerly": options.execution == "eager"}
-    if options.mode == "predict":
-        model.compile(**settings)
-        return lambda: model.predict_on_batch(x)
-    outputs = model(x)
-    if not model.trainable_weights:
-        raise ValueError("it has no trainable weights. Use --mode predict.")
-    y = keras.tree.map_structure(keras.ops.zeros_like, outputs)
-    loss = keras.tree.map_structure(lambda _: mean_square, outputs)
-    model.compile(keras.optimizers.Adam(1e-6), loss, **settings)
-    return lambda: model.train_on_batch(x, y)

@@ -14,8 +14,7 @@ from pathlib import Path
 
 from layerclock._errors import LayerclockError, log
 from layerclock._export import saving
-from layerclock._frameworks.keras.training_watch import TrainingWatch
-from layerclock._frameworks.patching import AfterImport
+from layerclock._frameworks.script_watch import ScriptWatch
 from layerclock._model.profile import Profile
 from layerclock._runtime.selection import Selection
 
@@ -30,8 +29,7 @@ def run(options: argparse.Namespace) -> int:
         python_profile = Path(options.cprofile or f"{Path(options.script).stem}.cprofile.prof")
         saving.check_folder(python_profile := python_profile.absolute())
 
-    watch = TrainingWatch(Selection.parse(options.every, options.depth, options.only))
-    sys.meta_path[:0] = [AfterImport(name, watch.follow) for name in ("keras", "tf_keras")]
+    watch = ScriptWatch(Selection.parse(options.every, options.depth, options.only))
     profiler, process = cProfile.Profile(), os.getpid()
     try:
         if python_profile:

@@ -1,101 +1,75 @@
-"""Pick the adapter for a model, importing no framework that the user has not."""
+"""The list of frameworks. Picking one imports no library that the user has not."""
 
 from __future__ import annotations
 
+import importlib
 import sys
-from contextlib import AbstractContextManager
-from types import ModuleType
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from layerclock._errors import optional_import, unsupported_versions
-from layerclock._frameworks.versions import check_keras, check_tensorflow, check_torch
-from layerclock._model.profile import Profile
-from layerclock._model.records import Mode
-from layerclock._runtime.selection import Selection
-
-_TENSORFLOW_ADAPTER = "layerclock._frameworks.tensorflow.adapter"
-_TORCH_ADAPTER = "layerclock._frameworks.torch.adapter"
+from layerclock._errors import unsupported_versions
+from layerclock._frameworks import versions
+from layerclock._frameworks.keras import script_hooks
+from layerclock._frameworks.patching import Function
+from layerclock._frameworks.protocol import Framework
 
 
-class Adapter(Protocol):
-    def instrument(self, model: Any, selection: Selection) -> None: ...
-    def report(self, model: Any, mode: Mode | None) -> Profile: ...
-    def reset(self, model: Any) -> None: ...
-    def remove(self, model: Any) -> None: ...
+class Entry(NamedTuple):
+    library: str  # the module that has the base class of its models
+    model_class: str
+    folder: str  # in this package. Its `framework.py` has `FRAMEWORK`.
+    check_versions: Callable[[], None]
+    name: str  # in the message for a release that cannot be hooked
+    script_hooks: Mapping[str, Function] = {}  # for `layerclock run`, by the library to wait for
+    diagnosed_as: str | None = None  # its name in `layerclock doctor`, if it has a self-test
+
+    @property
+    def module(self) -> str:
+        return f"layerclock._frameworks.{self.folder}.framework"
+
+    def load(self) -> Framework:
+        self.check_versions()
+        try:
+            framework: Framework = importlib.import_module(self.module).FRAMEWORK
+            framework.find_libraries()
+        except (ImportError, AttributeError) as error:
+            raise unsupported_versions(self.name, error) from error
+        return framework
 
 
-def adapter_for(model: object) -> Adapter:
-    if _is_a(model, "keras", "Layer"):  # which on another backend is a PyTorch module too
-        check_keras(sys.modules["keras"])
-    elif _is_a(model, "torch.nn", "Module"):
-        return torch_adapter()
-    elif _is_a(model, "fastai.learner", "Learner"):
-        return fastai_adapter()
-    elif not _is_a(model, "tensorflow", "Module"):
-        given = (
-            f"the class {model.__name__}, not an instance of it"
-            if isinstance(model, type)
-            else f"a {type(model).__module__}.{type(model).__qualname__}"
-        )
-        raise TypeError(
-            "layerclock needs a Keras model or a tf.Module, a torch.nn.Module or a fastai Learner, "
-            f"and was given {given}."
-        )
-    return tensorflow_adapter()
+_KERAS_SCRIPTS = dict.fromkeys(("keras", "tf_keras"), script_hooks.follow)
+_BOTH = "TensorFlow and Keras"
+
+KERAS = Entry("keras", "Layer", "tensorflow", versions.check_keras_3, _BOTH, _KERAS_SCRIPTS)
+PYTORCH = Entry("torch.nn", "Module", "torch", versions.check_torch, "PyTorch")
+FASTAI = Entry("fastai.learner", "Learner", "torch.fastai", versions.check_fastai, "PyTorch")
+TENSORFLOW = Entry(
+    "tensorflow", "Module", "tensorflow", versions.check_tensorflow, _BOTH, {}, "TensorFlow"
+)
+# The first that fits is taken. On another backend, a Keras layer is a PyTorch module too.
+FRAMEWORKS = (KERAS, PYTORCH, FASTAI, TENSORFLOW)
 
 
-def _is_a(model: object, module: str, name: str) -> bool:
-    return isinstance(model, getattr(sys.modules.get(module), name, ()))
+def framework_for(model: object) -> Framework:
+    for entry in FRAMEWORKS:
+        if isinstance(model, getattr(sys.modules.get(entry.library), entry.model_class, ())):
+            return entry.load()
+    given = (
+        f"the class {model.__name__}, not an instance of it"
+        if isinstance(model, type)
+        else f"a {type(model).__module__}.{type(model).__qualname__}"
+    )
+    raise TypeError(
+        "layerclock needs a Keras model or a tf.Module, a torch.nn.Module or a fastai Learner, "
+        f"and was given {given}."
+    )
 
 
-def tensorflow_adapter() -> Adapter:
-    check_tensorflow()
-    try:
-        from layerclock._frameworks.keras import libraries
-        from layerclock._frameworks.tensorflow import adapter
-    except (ImportError, AttributeError) as error:
-        raise unsupported_versions("TensorFlow and Keras", error) from error
-    libraries.refresh()
-    return adapter
+def active_frameworks() -> list[Framework]:
+    """Those of which some model is instrumented."""
+    modules = (sys.modules.get(name) for name in _MODULES)
+    loaded = (getattr(module, "FRAMEWORK", None) for module in modules)
+    return [framework for framework in loaded if framework and framework.sessions]
 
 
-def torch_adapter() -> Adapter:
-    check_torch()
-    try:
-        from layerclock._frameworks.torch import adapter
-    except (ImportError, AttributeError) as error:
-        raise unsupported_versions("PyTorch", error) from error
-    return adapter
-
-
-def fastai_adapter() -> Adapter:
-    optional_import("fastai", "Timing a learner")
-    torch_adapter()
-    from layerclock._frameworks.torch.fastai import adapter as found
-
-    return found
-
-
-def callback_class() -> Any:
-    """Keras 3's kind of callback, which tf_keras takes too."""
-    check_tensorflow()
-    if "tf_keras" not in sys.modules:
-        check_keras(optional_import("keras", "layerclock.Callback"))
-    tensorflow_adapter()
-    from layerclock._frameworks.keras.callback import Callback
-
-    return Callback
-
-
-def require_tensorflow_model(model: object, purpose: str) -> None:
-    if adapter_for(model) is not sys.modules.get(_TENSORFLOW_ADAPTER):
-        raise TypeError(f"{purpose} works on Keras and TensorFlow only. Use instrument and report.")
-
-
-def open_scopes(region: str | None) -> list[AbstractContextManager[object]]:
-    """The block of a region, or with None, of a step, for each framework that has been timed."""
-    return [adapter.open_scope(region) for adapter in loaded_adapters()]
-
-
-def loaded_adapters() -> list[ModuleType]:
-    return list(filter(None, map(sys.modules.get, (_TENSORFLOW_ADAPTER, _TORCH_ADAPTER))))
+_MODULES = tuple(dict.fromkeys(entry.module for entry in FRAMEWORKS))

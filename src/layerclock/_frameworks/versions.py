@@ -7,7 +7,7 @@ import sys
 from importlib import metadata
 from typing import Any
 
-from layerclock._errors import LayerclockError
+from layerclock._errors import LayerclockError, optional_import
 
 TENSORFLOW = ((2, 20), (2, 22))
 OLDEST_KERAS = (3, 12)
@@ -55,6 +55,11 @@ def check_torch() -> None:
         )
 
 
+def check_fastai() -> None:
+    optional_import("fastai", "Timing a learner")
+    check_torch()
+
+
 def check_concrete() -> None:
     for package, supported in CONCRETE.items():
         if release(found := metadata.version(package)) != supported:
@@ -85,6 +90,10 @@ def check_keras(library: Any) -> None:
     if complaint := keras_complaint(library):
         raise LayerclockError(complaint)
     check_tensorflow()
+
+
+def check_keras_3() -> None:
+    check_keras(optional_import("keras", "layerclock.Callback"))
 
 
 def keras_caveats(library: Any) -> list[str]:

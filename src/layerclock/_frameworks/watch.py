@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from layerclock._errors import LayerclockError, log
-from layerclock._frameworks.dispatch import adapter_for
+from layerclock._frameworks.dispatch import framework_for
 from layerclock._model.profile import Profile
 from layerclock._runtime.selection import Selection
 
@@ -27,30 +27,30 @@ class Watch:
         if not self.running:
             return self._profile
         try:
-            return adapter_for(self._model).report(self._model, None)
+            return framework_for(self._model).report(self._model, None)
         except LayerclockError:
             return None
 
     def start(self, model: object) -> None:
-        adapter_for(model).instrument(model, self.selection)
+        framework_for(model).instrument(model, self.selection)
         self._model, self._profile = model, None
 
     def stop(self) -> None:
         model, self._model = self._model, None
         if model is None:
             return
-        adapter = adapter_for(model)
+        framework = framework_for(model)
         try:
-            self._profile = adapter.report(model, None)
+            self._profile = framework.report(model, None)
         except Exception as error:
             log.warning("layerclock: %s", error)
         finally:
-            adapter.remove(model)
+            framework.remove(model)
 
     def forget(self) -> None:
         model, self._model, self._profile = self._model, None, None
         if model is not None:
-            adapter_for(model).remove(model)
+            framework_for(model).remove(model)
 
     def show(self) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Run layers in short turns until their medians are steady or their time is up."""
+"""Run layers in short rounds until their medians are steady or their time is up."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
+from layerclock._microbench.runner import Bench
 from layerclock._microbench.steadiness import is_steady
-from layerclock._model.profile import Profile, Row
+from layerclock._model.profile import Row
 
 _WARM_UP_SECONDS = 0.05
 _ROUND_SECONDS = 0.05
@@ -19,19 +19,8 @@ _LEAST_STEPS = 3
 clock: Callable[[], float] = time.perf_counter
 
 
-class Bench(Protocol):
-    """A layer that has been compiled and has run once."""
-
-    bytes: int
-
-    def step(self) -> None: ...
-    def reset(self) -> None: ...
-    def row(self) -> Row: ...
-    def profile(self) -> Profile: ...
-
-
 @dataclass(eq=False)
-class Runner:
+class Contender:
     bench: Bench
     steps: int = 0
     seconds: float = 0.0
@@ -64,15 +53,17 @@ class Runner:
             self.steps += 1
 
 
-def start_runner(bench: Bench, budget: float) -> Runner:
-    runner = Runner(bench)
-    runner.warm_up()
-    runner.run_until(min(_ROUND_SECONDS, budget))
-    return runner
+def warmed_up(bench: Bench, budget: float) -> Contender:
+    contender = Contender(bench)
+    contender.warm_up()
+    contender.run_until(min(_ROUND_SECONDS, budget))
+    return contender
 
 
 def take_rounds(
-    runners: Sequence[Runner], budget: float, advance: Callable[[float], None] = lambda _: None
+    contenders: Sequence[Contender],
+    budget: float,
+    advance: Callable[[float], None] = lambda _: None,
 ) -> None:
     """Each round has a new order and all stop together, so drift slows every layer alike.
 
@@ -80,13 +71,13 @@ def take_rounds(
     """
     shuffler, rounds = random.Random(0), 1
     while rounds * _ROUND_SECONDS < budget:
-        running = [runner for runner in runners if runner.error is None]
+        running = [contender for contender in contenders if contender.error is None]
         if rounds >= _LEAST_ROUNDS and all(is_steady(each.bench.row()) for each in running):
             return
         rounds += 1
-        for runner in shuffler.sample(running, len(running)):
-            runner.run_until(min(rounds * _ROUND_SECONDS, budget))
+        for contender in shuffler.sample(running, len(running)):
+            contender.run_until(min(rounds * _ROUND_SECONDS, budget))
         advance(min(rounds * _ROUND_SECONDS / budget, 1.0))
-    for runner in runners:
-        while runner.error is None and runner.steps < _LEAST_STEPS:
-            runner.run_until(runner.seconds + 1e-9)
+    for contender in contenders:
+        while contender.error is None and contender.steps < _LEAST_STEPS:
+            contender.run_until(contender.seconds + 1e-9)

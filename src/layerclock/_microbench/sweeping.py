@@ -1,4 +1,4 @@
-"""Time every point of a grid."""
+"""Time one layer alone, or at every point of a grid."""
 
 from __future__ import annotations
 
@@ -9,15 +9,43 @@ from typing import Any, TypeAlias
 
 from layerclock._errors import gist, log
 from layerclock._microbench.grid import Grid
-from layerclock._microbench.rounds import Bench, Runner, start_runner, take_rounds
-from layerclock._microbench.steadiness import is_noisy
+from layerclock._microbench.rounds import Contender, take_rounds, warmed_up
+from layerclock._microbench.runner import Bench, LayerRunner
+from layerclock._microbench.settings import Settings
+from layerclock._microbench.steadiness import is_noisy, with_verdict
+from layerclock._model.profile import Row
 from layerclock._model.sweep import Point, Sweep
 
-# Points that take turns are all in memory. A larger grid is split at random into groups.
+# Points that are timed together are all in memory. A larger grid is split at random into groups.
 _MOST_POINTS = 64
 _MOST_BYTES = 2**30
 
 MakeBench: TypeAlias = Callable[[ExitStack, Mapping[str, Any]], Bench]
+RunnerOf: TypeAlias = Callable[[Any], LayerRunner]
+
+
+def time_alone(layer: Any, runner_of: RunnerOf, settings: Settings, budget: float) -> Row:
+    with ExitStack() as undo:
+        contender = warmed_up(runner_of(layer).bench(undo, layer, {}, settings), budget)
+        take_rounds([contender], budget)
+        measured = contender.result()
+    if (row := with_verdict(measured)) is not measured:
+        log.warning("layerclock: %r is %s", row.name, row.note)
+    return row
+
+
+def bench_maker(
+    layer: Any, is_factory: bool, grid: Grid, runner: LayerRunner, runner_of: RunnerOf
+) -> MakeBench:
+    def make_bench(undo: ExitStack, point: Mapping[str, Any]) -> Bench:
+        changes = grid.arguments_at(point)
+        with runner.restoring_random_state():
+            made = layer(**changes) if is_factory else layer
+        layout = changes.get("data_format") or getattr(made, "data_format", None)
+        settings = grid.settings_at(point, runner.map_shapes, layout == "channels_first")
+        return runner_of(made).bench(undo, made, {} if is_factory else changes, settings)
+
+    return make_bench
 
 
 def run(name: str, grid: Grid, make_bench: MakeBench, budget: float, progress: bool) -> Sweep:
@@ -43,29 +71,31 @@ def _run_group(
     show: Callable[[float], None],
 ) -> None:
     """Move some points from `waiting` to `done`. Getting a point ready counts as half its work."""
-    runners: dict[int, Runner] = {}
+    contenders: dict[int, Contender] = {}
     with ExitStack() as undo:
         try:
             size = 0
-            while waiting and len(runners) < _MOST_POINTS and size < _MOST_BYTES:
+            while waiting and len(contenders) < _MOST_POINTS and size < _MOST_BYTES:
                 index = waiting.pop()
                 try:
-                    runners[index] = start_runner(make_bench(undo, points[index]), budget)
-                    size += runners[index].bench.bytes
+                    contenders[index] = warmed_up(make_bench(undo, points[index]), budget)
+                    size += contenders[index].bench.bytes
                 except Exception as error:
                     done[index] = _failed(points[index], error)
-                show(len(done) + len(runners) / 2)
-            before, count = len(done), len(runners)
-            take_rounds([*runners.values()], budget, lambda x: show(before + count * (1 + x) / 2))
+                show(len(done) + len(contenders) / 2)
+            before, count = len(done), len(contenders)
+            take_rounds(
+                [*contenders.values()], budget, lambda x: show(before + count * (1 + x) / 2)
+            )
         finally:
-            for index, runner in runners.items():
-                done[index] = _finished(points[index], runner)
+            for index, contender in contenders.items():
+                done[index] = _finished(points[index], contender)
     show(len(done))
 
 
-def _finished(values: Mapping[str, Any], runner: Runner) -> Point:
+def _finished(values: Mapping[str, Any], contender: Contender) -> Point:
     try:
-        row, profile = runner.result(), runner.bench.profile()
+        row, profile = contender.result(), contender.bench.profile()
     except Exception as error:
         return _failed(values, error)
     facts = {"mode": profile.mode, "execution": profile.execution, "device": profile.device}
@@ -78,7 +108,7 @@ def _failed(values: Mapping[str, Any], error: Exception) -> Point:
 
 @contextmanager
 def _progress(name: str, total: int, shown: bool) -> Iterator[Callable[[float], None]]:
-    """A bar that is drawn between turns, as a thread that redraws it would disturb the timing."""
+    """A bar that is drawn between rounds, as a thread that redraws it would disturb the timing."""
     from rich.console import Console
     from rich.progress import Progress
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from layerclock._errors import UnknownNameError, suggest
-from layerclock._model.records import PHASES, Clock, Execution, Mode, Phase, Shape
+from layerclock._model.records import PHASES, Clock, Execution, Mode, OutputShape, Phase, Shape
 
 if TYPE_CHECKING:
     from layerclock._export.tables.table import Table
@@ -70,7 +70,7 @@ class Row:
     type: str
     depth: int
     params: int
-    output_shape: Shape | tuple[Shape | None, ...] | None
+    output_shape: OutputShape
     calls: float
     forward: Timing | None
     backward: Timing | None

@@ -1,8 +1,8 @@
 """What a record means.
 
-A record is a time with a (channel, site, tag) stamp. The channel names the instrumented model.
-A site of zero or more says "from now on the time belongs here", and holds until the next record
-of the same channel and lane. A negative site is a `Signal`, which says where steps start and end.
+A record is a time with a (channel, code, tag) stamp. The channel names the instrumented model.
+A code of zero or more is the number of a `Payer`, who is charged until the next record of the same
+channel and thread. A negative code is a `Signal`, which says where steps start and end.
 """
 
 from __future__ import annotations
@@ -19,9 +19,10 @@ Phase: TypeAlias = Literal[
 ]
 Clock: TypeAlias = Literal["steady_clock", "cuda_events"]
 Shape: TypeAlias = tuple[int | None, ...]
+OutputShape: TypeAlias = Shape | tuple[Shape | None, ...] | None  # a tuple for several outputs
 
 MODES: tuple[Mode, ...] = get_args(Mode)
-EXECUTIONS: tuple[Execution, ...] = get_args(Execution)  # in the order of the recorder's `Source`
+EXECUTIONS: tuple[Execution, ...] = get_args(Execution)  # in the recorder's order
 TENSORFLOW_EXECUTIONS = EXECUTIONS[:3]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 REGION = "region"  # the type of a region's row
@@ -29,7 +30,7 @@ PASSES: tuple[Phase, Phase] = ("forward", "backward")
 
 
 class Payer(NamedTuple):
-    """Where time goes: a phase of the step, and the layers and regions that are running."""
+    """Who is charged: a phase of the step, and the layers and regions that are running."""
 
     phase: Phase
     layers: tuple[int, ...] = ()  # outermost first
@@ -63,7 +64,7 @@ class Signal(IntEnum):
     SKIP_BEGIN = -10
     SKIP_END = -11
 
-    # Around a step, timed or not, to compare the two. They have a `lap_tag`, and cut nothing.
+    # Around a step, timed or not, to compare the two. They have a `stopwatch_tag`, and cut nothing.
     STOPWATCH_START = -12
     STOPWATCH_STOP = -13
 

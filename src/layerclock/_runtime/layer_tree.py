@@ -16,7 +16,7 @@ from layerclock._runtime.selection import Selection
 
 @dataclass(eq=False)
 class LayerNode:
-    """A layer's one place in the tree. It does not keep the layer alive."""
+    """A layer, a region or a stage. It does not keep the layer alive."""
 
     layer: weakref.ref[Any]
     number: int
@@ -42,7 +42,7 @@ class LayerNode:
             yield from child.descendants()
 
     def reached_from(self, caller: LayerNode) -> list[LayerNode]:
-        """This branch, after the containers that `caller` went through without calling them."""
+        """This node, after the containers that `caller` went through without calling them."""
         chain = [self]
         for above in self.ancestors():
             if above is caller:
@@ -67,12 +67,14 @@ def _common(first: Any, second: Any) -> Any:
 
 @dataclass(eq=False)
 class _Region:
-    """Stands in a layer's place."""
+    """What the node of a region refers to, in place of a layer."""
 
 
 class Anatomy(Protocol):
-    """What an adapter knows of its framework's layers."""
+    """What a framework knows of its layers."""
 
+    def name_of(self, model: Any, /) -> str: ...
+    def is_built(self, model: Any, /) -> bool: ...
     def named_parts(self, holder: Any, /) -> list[tuple[str, Any]]: ...
     def is_leaf(self, layer: Any, /) -> bool: ...
     def count_params(self, holder: Any, /) -> int: ...
@@ -90,23 +92,28 @@ class LayerTree:
         self.grow(self.root)
 
     def find(self, layer: Any, caller: LayerNode) -> LayerNode | None:
-        """The branch of a layer that `caller` calls; None if the model does not hold that layer."""
-        node = self._known(layer)
+        """The node of a layer that `caller` calls; None if the model does not hold that layer."""
+        node = self.node_of(layer)
         if node is None:  # perhaps made in build(), or perhaps made anew for each call
             for owner in (caller, *caller.ancestors()):
                 self.grow(owner, everywhere=False)
-            node = self._known(layer)
+            node = self.node_of(layer)
         if node is not None and not node.called:
             with self._growing:
                 node.called = True
                 self._move_under_caller(node, caller)
         return node
 
+    def node_of(self, layer: Any) -> LayerNode | None:
+        node = self._by_id.get(id(layer))
+        return node if node is not None and node.layer() is layer else None
+
     def explain(self, layer: Any, caveat: str) -> None:
-        if node := self._known(layer):
+        if node := self.node_of(layer):
             node.caveat = caveat
 
-    def region(self, name: str, parent: LayerNode) -> LayerNode:
+    def region(self, name: str, parent: LayerNode | None) -> LayerNode:
+        parent = parent or self.root
         with self._growing:
             if (parent, name) not in self._regions:
                 region = _Region()
@@ -124,7 +131,7 @@ class LayerTree:
                     continue
                 known = list(owner.children.values()) if everywhere else []
                 for name, layer in self._anatomy.named_parts(holder):
-                    if not self._known(layer):
+                    if not self.node_of(layer):
                         queue.append(self._add(name, layer))
                         self._attach(queue[-1], owner)
                 queue += known
@@ -137,7 +144,7 @@ class LayerTree:
         return [node.path for node in self._nodes[1:] if node.layer() is not None]
 
     def path_of(self, layer: Any) -> str | None:
-        return node.path if (node := self._known(layer)) else None
+        return node.path if (node := self.node_of(layer)) else None
 
     def timed_paths(self) -> dict[int, str]:
         return {node.number: node.path for node in list(self._nodes) if node.timed}
@@ -157,10 +164,6 @@ class LayerTree:
             for node in list(self._nodes)
             if node.timed and (layer := node.layer()) is not None
         ]
-
-    def _known(self, layer: Any) -> LayerNode | None:
-        node = self._by_id.get(id(layer))
-        return node if node is not None and node.layer() is layer else None
 
     def _add(self, name: str, layer: Any) -> LayerNode:
         node = LayerNode(weakref.ref(layer), len(self._nodes), self._anatomy.is_leaf(layer), name)

@@ -1,128 +1,97 @@
-"""Choose the steps to time, and measure what timing them costs."""
+"""With `every`, decide whether the step that starts now is timed, and measure it as a whole."""
 
 from __future__ import annotations
 
-import random
-import statistics
-from collections import deque
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable
 
-from layerclock._analysis.steps import Records
+from layerclock import _core
+from layerclock._analysis.overhead import stopwatch_tag
 from layerclock._model.records import Mode, Signal
-
-_FIRST_MEASURED = 8  # untimed steps that are measured at once, so that a short run has some
-_KEPT_STEPS = 256
-
-
-class Turn(NamedTuple):
-    timed: bool
-    measured: bool  # whether to measure the step as a whole
+from layerclock._runtime.registry import guarded
+from layerclock._runtime.scopes import Scope
+from layerclock._runtime.session import Session
+from layerclock._runtime.tracker import ThreadTracker
 
 
-class Sampler:
-    """Times one step in each block of `every`, at a place that varies from block to block.
+class SampledStep:
+    """One step of one model, from its making until `end`."""
 
-    The place depends on the block's number alone. So two models that train in step are timed in
-    step, and nobody's random generator is touched.
+    def __init__(
+        self, tracker: ThreadTracker, session: Session, loop: Hashable, mode: Mode | None
+    ) -> None:
+        self._tracker, self._session = tracker, session
+        self._warm_ups = session.journal.warm_ups
+        if (loop, mode) not in session.samplers:
+            self._warm_ups = -1  # the first step is warm-up in any case
+        self._sampler = session.sampler_for(loop, mode)
+        self.timed, measured = self._sampler.next()
+        if self.timed:
+            tracker.skipping.discard(session)
+        else:
+            tracker.skipping.add(session)
+            _signal(session, tracker, Signal.SKIP_BEGIN)
+        self._stream: int | None = None  # of the stopwatch, if it runs
+        if measured and session.can_measure_overhead:
+            stream = tracker.stream_of(session.replicas[0])
+            self._stream = stream.number if stream else 0
+            self._press(Signal.STOPWATCH_START)
+
+    @guarded
+    def end(self, failed: bool) -> None:
+        if not failed and self._session.journal.warm_ups == self._warm_ups:
+            self._press(Signal.STOPWATCH_STOP)
+        elif self.timed:
+            self._sampler.repeat()
+
+    def _press(self, signal: Signal) -> None:
+        if self._stream is not None:
+            tag = stopwatch_tag(self._sampler.loop, self.timed)
+            stamp = (self._session.journal.channel, signal, tag)
+            _core.write(stamp, self._tracker.thread_id, self._stream)
+
+
+@guarded
+def sample(
+    tracker: ThreadTracker,
+    scope: Scope,
+    starting: Iterable[Session],
+    loop: Hashable,
+    mode: Mode | None,
+) -> list[SampledStep]:
+    """Add the models whose step is left out to `scope.untimed`, before `scope` is entered.
+
+    Each `loop`, such as a step function, has its steps counted apart.
     """
-
-    def __init__(self, every: int, loop: int = 0) -> None:
-        self._every = every
-        self.loop = loop  # its number among the `Laps`
-        self.restart()
-
-    def restart(self) -> None:
-        self._count = 0
-        self._chosen = 0  # the count of the next step to time
-        self._untimed = 0
-        self._owed = False
-
-    def next(self) -> Turn:
-        if self._owed:
-            self._owed = False
-            return Turn(timed=True, measured=True)
-        count, self._count = self._count, self._count + 1
-        if count >= self._chosen:
-            block = count // self._every + 1
-            self._chosen = block * self._every + random.Random(block).randrange(self._every)
-            return Turn(timed=True, measured=True)
-        self._untimed += 1  # the first of these compiles the untouched function
-        early = self._untimed <= _FIRST_MEASURED
-        return Turn(
-            timed=False, measured=self._untimed > 1 and (early or count + 1 == self._chosen)
-        )
-
-    def skip(self) -> bool:
-        """Count the next step if it is neither timed nor measured, as most are."""
-        if self._owed or self._untimed < _FIRST_MEASURED or self._count + 1 >= self._chosen:
-            return False
-        self._count += 1
-        return True
-
-    def repeat(self) -> None:
-        """The timed step turned out to be warm-up, so the next one takes its place."""
-        self._owed = True
+    if scope.recomputed:  # it belongs to the last call, and is timed if that was
+        scope.untimed += tuple(tracker.skipping)
+        return []
+    undecided = (each for each in starting if is_undecided(each, tracker))
+    steps = {session: SampledStep(tracker, session, loop, mode) for session in undecided}
+    scope.untimed += tuple(session for session, step in steps.items() if not step.timed)
+    return list(steps.values())
 
 
-def stopwatch_tag(loop: int, timed: bool) -> int:
-    return 2 * loop + timed
+def end_steps(tracker: ThreadTracker, steps: list[SampledStep] | None, failed: bool) -> None:
+    for step in steps or ():
+        step.end(failed)
+    tracker.collect_if_between_steps()
 
 
-@dataclass
-class _Loop:
-    """The latest laps of one step function, in nanoseconds."""
-
-    mode: Mode | None  # None if it is not known
-    untimed: deque[int] = field(default_factory=lambda: deque(maxlen=_KEPT_STEPS))
-    timed: deque[int] = field(default_factory=lambda: deque(maxlen=_KEPT_STEPS))
-    last_end: int = 0
+def is_undecided(session: Session, tracker: ThreadTracker) -> bool:
+    """False within a step of the model, as it has been decided whether that is timed."""
+    if session.selection.every == 1 or session.stopped or tracker.leaves_out(session):
+        return False
+    position = tracker.positions.get(session.replicas[0])
+    return position is None or not position.in_step
 
 
-class Overhead(NamedTuple):
-    ratio: float
-    stopwatch: int  # of the kind that has fewer
+@guarded
+def passed_backward(tracker: ThreadTracker) -> None:
+    """A region that comes after this belongs to the next step, which may be timed."""
+    for session in tracker.skipping:
+        _signal(session, tracker, Signal.SKIP_END)
 
 
-class Stopwatch:
-    """Timed and untimed steps, measured alike: from just outside."""
-
-    def __init__(self) -> None:
-        self._loops: list[_Loop] = []
-        self._begun: dict[tuple[int, int], int] = {}  # by lane and tag
-
-    def add_loop(self, mode: Mode | None) -> int:
-        self._loops.append(_Loop(mode))
-        return len(self._loops) - 1
-
-    def feed(self, records: Records) -> None:
-        columns = ["time", "code", "tag", "thread_id", "device_time", "stream", "fault"]
-        for host, signal, tag, thread_id, device, stream, fault in records[columns].tolist():
-            time, begun = device if stream else host, self._begun.pop((thread_id, tag), None)
-            if signal == Signal.STOPWATCH_START and not fault:
-                self._begun[thread_id, tag] = time
-            elif signal == Signal.STOPWATCH_STOP and begun is not None and not fault:
-                loop = self._loops[tag // 2]
-                (loop.timed if tag % 2 else loop.untimed).append(time - begun)
-                loop.last_end = host
-
-    def lose(self) -> None:
-        self._begun.clear()
-
-    def clear(self) -> None:
-        self._loops = [_Loop(loop.mode) for loop in self._loops]
-
-    def overhead(self, mode: Mode, since: int) -> Overhead | None:
-        """That of the step functions of `mode` that have run since a time on the host's clock."""
-        loops = [
-            loop
-            for loop in self._loops
-            if loop.mode in (mode, None) and loop.last_end >= since and loop.timed and loop.untimed
-        ]
-        untimed = sum(statistics.median(loop.untimed) for loop in loops)
-        if not untimed:
-            return None
-        return Overhead(
-            sum(statistics.median(loop.timed) for loop in loops) / untimed,
-            min(min(len(loop.timed), len(loop.untimed)) for loop in loops),
-        )
+def _signal(session: Session, tracker: ThreadTracker, signal: Signal) -> None:
+    for replica in session.replicas:
+        replica.journal.signal(signal, tracker.thread_id)

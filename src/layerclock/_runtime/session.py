@@ -1,4 +1,4 @@
-"""What every adapter keeps of an instrumented model."""
+"""What is kept of one instrumented model, from `instrument` to `remove`."""
 
 from __future__ import annotations
 
@@ -6,35 +6,74 @@ from collections.abc import Hashable
 from typing import Any
 
 from layerclock._analysis.journal import Journal
-from layerclock._errors import LayerclockError, UnknownNameError, log
-from layerclock._model.records import Mode
+from layerclock._analysis.snapshot import take_snapshot
+from layerclock._errors import UnknownNameError, log
+from layerclock._model.profile import Profile
+from layerclock._model.records import Mode, Payer
+from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.layer_tree import Anatomy, LayerTree
-from layerclock._runtime.sampling import Sampler
+from layerclock._runtime.sampler import Sampler
 from layerclock._runtime.selection import Selection
+from layerclock._runtime.streams import stream_names
 
 
-class Recording:
-    """One model, from `instrument` to `remove`. It does not keep the model alive."""
+class Replica:
+    """The timeline of one model on one device. Most models have just one."""
+
+    def __init__(self, session: Session, index: int) -> None:
+        self.session, self.index, self.journal = session, index, Journal()
+        self.attribution = Attribution(session.tree, self.journal, Payer("other"))
+
+
+class Session:
+    """It does not keep the model alive. A framework may add to it in a subclass."""
 
     def __init__(self, model: Any, selection: Selection, anatomy: Anatomy) -> None:
-        self.selection = selection
+        self.selection, self._anatomy = selection, anatomy
         self.tree = LayerTree(model, selection, anatomy)
-        self.journal = Journal()
+        self.model = self.tree.root.layer
+        self.replicas = [Replica(self, 0)]
+        self.journal = self.replicas[0].journal  # which also holds what replicas share
+        self.devices: tuple[str, ...] = ()  # of the replicas, where a framework names them
         self.notices: list[str] = []
         self.samplers: dict[Hashable, Sampler] = {}
+        self.can_measure_overhead = True  # not if untimed steps hold markers too
         self.stopped = False
 
     def check_patterns(self) -> None:
-        if complaints := self.selection.complaints(self.tree.paths()):
+        if complaints := self._unmatched_patterns():
             raise UnknownNameError(" ".join(complaints))
 
-    def add_sampler(self, loop: Hashable, mode: Mode | None) -> Sampler:
-        """Each `loop`, such as a step function, has its steps counted apart."""
-        sampler = Sampler(self.selection.every, self.journal.stopwatch.add_loop(mode))
-        return self.samplers.setdefault((loop, mode), sampler)
+    def spread_over(self, devices: tuple[str, ...]) -> None:
+        if len(devices) > len(self.devices):
+            self.replicas += [Replica(self, i) for i in range(len(self.replicas), len(devices))]
+            self.devices = devices
+            self.drop_caches()
+
+    def report(self, mode: Mode | None) -> Profile:
+        self.tree.grow(self.tree.root)
+        cpus = [f"CPU:{device.rpartition(':')[2]}" for device in self.devices]
+        return take_snapshot(
+            [replica.journal for replica in self.replicas],
+            cpus if len(cpus) > 1 else ["CPU"],
+            mode,
+            model=self._anatomy.name_of(self.model()),
+            layers=self.tree.facts(),
+            notes=[*self.notices, *self._unmatched_patterns(), *self.caveats()],
+            every=self.selection.every,
+            gpus=stream_names,
+            advice=self.advice(),
+        )
+
+    def sampler_for(self, loop: Hashable, mode: Mode | None) -> Sampler:
+        if (loop, mode) not in self.samplers:
+            sampler = Sampler(self.selection.every, self.journal.stopwatch.add_loop(mode))
+            self.samplers.setdefault((loop, mode), sampler)
+        return self.samplers[loop, mode]
 
     def clear(self) -> None:
-        self.journal.clear()
+        for replica in self.replicas:
+            replica.journal.clear()
         for sampler in list(self.samplers.values()):
             sampler.restart()
 
@@ -44,19 +83,23 @@ class Recording:
             self.notices.append(message)
             log.warning("layerclock: %s", message)
 
-    def stop_after(self, error: Exception) -> None:
-        """A fault in the bookkeeping stops timing, not training."""
-        log.debug("layerclock: internal error", exc_info=error)
-        if not self.stopped:
-            self.stopped = True
-            self.complain(
-                f"Timing stopped after an internal error ({error!r}). Training is not "
-                "affected. Call instrument() again to resume."
-            )
+    def stop(self) -> None:
+        """Record no more. A step that is under way is left out."""
+        self.stopped = True
+        self.drop_caches()
 
+    def advice(self) -> str:
+        """What to do if no step was timed."""
+        return ""
 
-def not_instrumented(name: str) -> LayerclockError:
-    return LayerclockError(
-        f"{name!r} is not instrumented. Call layerclock.instrument(model) before "
-        "training it. A copy, a loaded model or a part of a model needs its own call."
-    )
+    def caveats(self) -> list[str]:
+        """Notes for every report."""
+        return []
+
+    def drop_caches(self) -> None:
+        """Forget what a framework has worked out from the replicas, or from `stopped`."""
+
+    def _unmatched_patterns(self) -> list[str]:
+        """A model that is not built may still get the layers."""
+        is_built = self.selection.patterns and self._anatomy.is_built(self.model())
+        return self.selection.complaints(self.tree.paths()) if is_built else []

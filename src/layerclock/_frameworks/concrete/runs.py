@@ -10,21 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from layerclock import _core
-from layerclock._analysis import journal
-from layerclock._analysis.snapshot import take_snapshot
+from layerclock._analysis.collector import collector
 from layerclock._frameworks.concrete import private_concrete
 from layerclock._frameworks.concrete.compiling import Plan
 from layerclock._frameworks.concrete.scopes import Chain
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.torch import anatomy
-from layerclock._frameworks.torch.walker import thread
+from layerclock._frameworks.torch.tracker import thread
 from layerclock._model.profile import Profile, Row
-from layerclock._model.records import Payer, Signal, run_tag
+from layerclock._model.records import Mode, Signal
+from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.layer_tree import LayerNode
+from layerclock._runtime.positions import Position
+from layerclock._runtime.scopes import Kind, Scope
 from layerclock._runtime.selection import Selection
-from layerclock._runtime.session import Recording
+from layerclock._runtime.session import Session
+from layerclock._runtime.stamps import signals_for_move
 
-_NO_RUNS = "Run the circuit with fhe='execute'. A simulation is not encrypted, so it is not timed."
 _NO_WORK = "has no work in the circuit: it was folded into a neighbour, or dropped"
 _PARAMETERS = (
     "The circuit has {} sets of cryptographic parameters, so its bootstraps differ in cost."
@@ -43,59 +45,52 @@ def library() -> ctypes.CDLL:
     return markers
 
 
-class Runs(Recording):
+class Runs(Session):
     """Every run is timed, whatever `every` is: a marker is as nothing beside a bootstrap."""
 
     def __init__(self, model: Any, selection: Selection, plan: Plan) -> None:
-        super().__init__(model, selection, anatomy)
+        super().__init__(model, replace(selection, every=1), anatomy)
         self.plan, self._has_run = plan, False
         self._calls: Counter[int] = Counter()
         for call in plan.calls:
-            if nodes := self._nodes(call.chain):
-                self._calls[nodes[-1].number] += 1
-                nodes[-1].saw_output(call.output_shape)
-        self._layers = [
-            tuple(dict.fromkeys(each.number for each in self._nodes(chain) if each.timed))
-            for chain in plan.owners
-        ]
+            if node := self._node_of(call.chain):
+                self._calls[node.number] += 1
+                node.saw_output(call.output_shape)
         self._fusions = [
-            (guest[-1] if guest else None, host[-1])
-            for guest, host in (map(self._nodes, pair) for pair in plan.fused)
+            (guest, host)
+            for guest, host in (map(self._node_of, pair) for pair in plan.fused)
             if host
         ]
-        payers = (self.journal.number(Payer("forward", at, in_model=True)) for at in self._layers)
-        stamps = [each for payer in payers for each in (self.journal.channel, payer, 0)]
+        attributions = list(map(self._attribution_of, plan.owners))
+        self._layers = [each.payer.layers for each in attributions]
+        stamps = [number for each in attributions for number in each.stamp]
         self._stamps = (ctypes.c_int32 * len(stamps))(*stamps)
+        run = Position.outside(self.replicas[0]).enter(Scope(Kind.RUN, self.model, "predict"))
+        self._in_step = run.enter(Scope(Kind.STEP, self.model))
 
     def run(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        channel, tag, thread_id = self.journal.channel, run_tag("predict"), thread.thread_id
-        ending = [channel, Signal.ABORT, 0]
-        _core.write([channel, Signal.RUN_BEGIN, tag], thread_id)
+        thread_id, failed = thread.tracker.thread_id, True
+        _core.write(signals_for_move(None, self._in_step), thread_id)
         try:
             if not self._has_run:
                 self.journal.signal(Signal.WARM_UP)
             library().layerclock_set_stamps(self._stamps, len(self._layers), thread_id)
             result = original(*args, **kwargs)
-            self._has_run = True
-            ending = [channel, Signal.STEP_END, tag, channel, Signal.RUN_END, 0]
+            self._has_run, failed = True, False
         finally:
-            _core.write(ending, thread_id)
+            _core.write(signals_for_move(self._in_step, None, failed=failed), thread_id)
             library().layerclock_set_stamps(None, 0, thread_id)
-        journal.collect_if_due()
+        collector.collect_if_due()
         return result
 
-    def report(self, name: str) -> Profile:
-        facts = self.tree.facts()
-        profile = take_snapshot(
-            [self.journal],
-            ["CPU"],
-            None,
-            model=name,
-            layers=facts,
-            notes=self.notices,
-            advice=_NO_RUNS,
+    def advice(self) -> str:
+        return (
+            "Run the circuit with fhe='execute'. A simulation is not encrypted, so it is not timed."
         )
-        numbers, sets = {each.path: each.number for each in facts}, self.plan.parameter_sets
+
+    def report(self, mode: Mode | None) -> Profile:
+        profile, sets = super().report(mode), self.plan.parameter_sets
+        numbers = {path: number for number, path in self.tree.timed_paths().items()}
         return replace(
             profile,
             layers=tuple(self._completed(row, numbers[row.path]) for row in profile.layers),
@@ -119,15 +114,16 @@ class Runs(Recording):
             note="; ".join(notes) or None,
         )
 
-    def _nodes(self, chain: Chain) -> list[LayerNode]:
-        """The model's modules along a chain of calls, with the containers in between."""
-        nodes, caller = [], self.tree.root
-        for reference in chain:
-            node = self.tree.find(reference(), caller)
-            if node is not None and node is not self.tree.root:
-                nodes += node.reached_from(caller)
-                caller = node
-        return nodes
+    def _attribution_of(self, chain: Chain) -> Attribution:
+        attribution = self.replicas[0].attribution
+        for module in (self.model, *chain):
+            attribution = attribution.in_layer(module())
+        return attribution
+
+    def _node_of(self, chain: Chain) -> LayerNode | None:
+        """The innermost of the model's modules in a chain of calls."""
+        caller = self._attribution_of(chain).caller
+        return None if caller is self.tree.root else caller
 
 
 def _name_of(node: LayerNode | None) -> str:

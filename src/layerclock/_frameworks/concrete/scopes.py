@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from layerclock._frameworks.concrete import private_concrete
 from layerclock._frameworks.patching import Function
-from layerclock._frameworks.torch.walker import output_shape_of
+from layerclock._frameworks.torch.tensors import output_shape_of
 
 Chain: TypeAlias = tuple["weakref.ref[Any]", ...]  # the modules under way, outermost first
 

@@ -10,11 +10,9 @@ from typing import Any
 import keras
 
 from layerclock._errors import LayerclockError, log
-from layerclock._frameworks.dispatch import adapter_for
-from layerclock._frameworks.keras import libraries, lifecycle_hooks
-from layerclock._frameworks.tensorflow import adapter
-from layerclock._frameworks.tensorflow.session import sessions
-from layerclock._frameworks.tensorflow.tensorboard import EpochScalars
+from layerclock._frameworks.dispatch import framework_for
+from layerclock._frameworks.keras import libraries
+from layerclock._frameworks.keras.epoch_scalars import EpochScalars
 from layerclock._frameworks.watch import Watch
 from layerclock._model.profile import Profile
 from layerclock._model.records import Mode
@@ -104,25 +102,28 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
         self._end_batch("predict", batch)
 
+    def _session(self) -> Any:
+        return framework_for(self.model).sessions.get(id(self.model))
+
     def _begin(self, mode: Mode) -> None:
         self._watch.forget()
         self._mode, self._steps_done = mode, 0
-        adapter_for(self.model)  # any refusal comes now, not hours into the run
-        adapter.check(self.model, self._watch.selection)
+        framework = framework_for(self.model)  # any refusal comes now, not hours into the run
+        framework.check(self.model, self._watch.selection)
         self._steps_per_call = libraries.steps_per_execution(self.model)
         if self._scalars:
-            self._scalars.begin()
+            self._scalars.begin(framework.open_summaries)
         if self._window is None:
             self._watch.start(self.model)
             if mode == "train":
-                lifecycle_hooks.begin_fit(sessions[id(self.model)])
+                self._session().begin_fit()
 
     def _end(self, mode: Mode) -> None:
         if mode != self._mode:
             return
         self._mode = None
-        if self._watch.running and (session := sessions.get(id(self.model))):
-            lifecycle_hooks.end_fit(session)
+        if self._watch.running and (session := self._session()):
+            session.end_fit()
         if self._window and self._steps_done <= self._window[0]:
             log.warning(
                 "layerclock: nothing was timed: steps=%s starts after the last of %d steps.",
@@ -152,7 +153,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             self._steps_done = sys.maxsize  # past the window
             return
         if mode == "train":
-            lifecycle_hooks.join_batch(sessions[id(self.model)])
+            self._session().join_batch()
 
     def _end_batch(self, mode: Mode, batch: int) -> None:
         if mode == self._mode and self._window is not None:

@@ -8,13 +8,13 @@ from time import perf_counter
 from typing import Any
 
 from layerclock._frameworks.keras.library import KerasLibrary
+from layerclock._frameworks.keras.session import KerasSession, Sessions
 from layerclock._frameworks.patching import Function, patch, replace
-from layerclock._frameworks.tensorflow.session import Session, sessions
 from layerclock._model.records import MODES, Mode
 
 
-def install(undo: ExitStack, library: KerasLibrary) -> None:
-    patch(undo, library.trainer, "fit", follow_fit)
+def install(undo: ExitStack, library: KerasLibrary, sessions: Sessions) -> None:
+    patch(undo, library.trainer, "fit", functools.partial(follow_fit, sessions))
     owner = library.module.callbacks.CallbackList
     hooks: dict[str, Function] = {
         "on_epoch_begin": _begin_epoch,
@@ -25,40 +25,31 @@ def install(undo: ExitStack, library: KerasLibrary) -> None:
     for mode in MODES:
         for end, timing in (("begin", _timing_batch_begin), ("end", _timing_batch_end)):
             event = f"on_{mode}_batch_{end}"
-            replace(undo, owner, event, timing(mode, vars(owner)[event]))
+            replace(undo, owner, event, timing(sessions, mode, vars(owner)[event]))
     for event, hook in hooks.items():
-        patch(undo, owner, event, functools.partial(_dispatch, hook))
+        patch(undo, owner, event, functools.partial(_dispatch, sessions, hook))
 
 
-def begin_fit(session: Session) -> None:
-    session.fitting = True
-    session.journal.lifecycle.begin("fit")
-
-
-def join_batch(session: Session) -> None:
-    """For a model that is instrumented when a batch of a `fit` has already begun."""
-    session.fitting = True
-    session.batches["train"] = (perf_counter(), 0.0, True)
-
-
-def end_fit(session: Session) -> None:
-    session.fitting = session.validating = False
-    session.batches.clear()
-    session.journal.lifecycle.end("fit")
-
-
-def follow_fit(original: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def follow_fit(
+    sessions: Sessions, original: Function, model: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     try:
         if (session := sessions.get(id(model))) and not session.fitting:
-            begin_fit(session)
+            session.begin_fit()
         return original(model, *args, **kwargs)
     finally:
         if session := sessions.get(id(model)):
-            end_fit(session)
+            session.end_fit()
 
 
 def _dispatch(
-    hook: Function, original: Function, callbacks: Any, /, *args: Any, **kwargs: Any
+    sessions: Sessions,
+    hook: Function,
+    original: Function,
+    callbacks: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     """Call `hook(session, send)`, where `send` runs the callbacks and returns their seconds."""
 
@@ -79,26 +70,26 @@ def _dispatch(
     hook(session, send)
 
 
-def _begin_epoch(session: Session, send: Function) -> None:
+def _begin_epoch(session: KerasSession, send: Function) -> None:
     session.journal.lifecycle.begin("epoch")
     session.epoch_callback_seconds = send()
     session.journal.lifecycle.begin("train")
 
 
-def _end_epoch(session: Session, send: Function) -> None:
+def _end_epoch(session: KerasSession, send: Function) -> None:
     session.journal.lifecycle.end("train")
     session.journal.batches.add_epoch(session.epoch_callback_seconds + send())
     session.journal.lifecycle.end("epoch")
 
 
-def _begin_validation(session: Session, send: Function) -> None:
+def _begin_validation(session: KerasSession, send: Function) -> None:
     if session.fitting and not session.in_callbacks:  # a callback's own `evaluate` is its time
         session.journal.lifecycle.begin("valid")
         session.validating = True
     send()
 
 
-def _end_validation(session: Session, send: Function) -> None:
+def _end_validation(session: KerasSession, send: Function) -> None:
     send()
     session.journal.lifecycle.end("valid")
     session.validating = False
@@ -107,7 +98,7 @@ def _end_validation(session: Session, send: Function) -> None:
 # The next two run for every batch, timed or not, so each is one flat function.
 
 
-def _timing_batch_begin(mode: Mode, original: Function) -> Function:
+def _timing_batch_begin(sessions: Sessions, mode: Mode, original: Function) -> Function:
     @functools.wraps(original)
     def begin_batch(callbacks: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = sessions.get(id(callbacks.model))
@@ -126,7 +117,7 @@ def _timing_batch_begin(mode: Mode, original: Function) -> Function:
     return begin_batch
 
 
-def _timing_batch_end(mode: Mode, original: Function) -> Function:
+def _timing_batch_end(sessions: Sessions, mode: Mode, original: Function) -> Function:
     @functools.wraps(original)
     def end_batch(callbacks: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = sessions.get(id(callbacks.model))

@@ -6,24 +6,25 @@ from typing import Any
 
 import numpy as np
 
-import layerclock
+from layerclock._frameworks.protocol import Framework
 from layerclock._model.profile import Profile
+from layerclock._runtime.selection import Selection
 
 _STEPS = 6
 _PATHS = ["light", "heavy", "narrow"]
 
 
-def failure(library: Any, execution: str) -> str | None:
+def failure(framework: Framework, library: Any, execution: str) -> str | None:
     """What went wrong, if anything."""
     batch = np.random.default_rng(0).normal(size=(256, 8)).astype("float32")
     plain, timed = (_model(library, execution) for _ in range(2))
     timed.set_weights(plain.get_weights())
-    layerclock.instrument(timed)
+    framework.instrument(timed, Selection())
     try:
         losses = [[m.train_on_batch(batch, batch) for _ in range(_STEPS)] for m in (plain, timed)]
-        profile = layerclock.report(timed)
+        profile = framework.report(timed, None)
     finally:
-        layerclock.remove(timed)
+        framework.remove(timed)
     if not np.allclose(losses[0], losses[1], rtol=1e-2):
         return f"the loss changed from {losses[0][-1]:g} to {losses[1][-1]:g}"
     return _fault_in(profile, execution)

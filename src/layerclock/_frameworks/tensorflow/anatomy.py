@@ -12,6 +12,19 @@ from layerclock._frameworks.tensorflow import private_tf
 from layerclock._runtime.layer_tree import LayerNode
 
 
+def is_plain_module(layer: Any) -> bool:
+    """A layer of `tf_keras` is a `tf.Module` too."""
+    return isinstance(layer, tf.Module) and libraries.of(layer) is None
+
+
+def name_of(model: Any) -> str:
+    return str(model.name)
+
+
+def is_built(model: Any) -> bool:
+    return bool(model.built if libraries.of(model) else model.variables)
+
+
 def named_parts(holder: Any) -> list[tuple[str, Any]]:
     library = libraries.of(holder)
     parts = library.parts_of(holder) if library else _layers_held_by(holder, tf.Module)

@@ -1,28 +1,20 @@
-"""Find the stream of each GPU, and put the markers that Python writes on the right one."""
+"""Find the stream of each GPU, and the GPU on which a step runs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 
 from layerclock import _core
 from layerclock._errors import LayerclockError
-from layerclock._frameworks.tensorflow import private_tf
-from layerclock._frameworks.tensorflow.hooks.stamps import Stamps
+from layerclock._frameworks.tensorflow import anatomy, private_tf
 from layerclock._frameworks.tensorflow.op import op_library
-from layerclock._frameworks.tensorflow.session import Positions, Track, guarded
-from layerclock._model.records import Signal
-from layerclock._runtime.streams import SharedStream, use_events
-
-stream_names: dict[int, str] = {}
-
-
-def install(undo: ExitStack) -> None:
-    use_events(undo)
+from layerclock._frameworks.tensorflow.session import TensorFlowSession
+from layerclock._runtime.session import Replica
+from layerclock._runtime.streams import SharedStream, stream_names
 
 
 def check() -> None:
@@ -51,17 +43,17 @@ class Gpu(SharedStream):
         self.name = name
 
     @property
-    def stream(self) -> int:
+    def number(self) -> int:
         """Only a kernel is told the stream, so run a marker there and look at its record."""
-        if self._stream == _core.UNREACHABLE_STREAM:
+        if self._number == _core.UNREACHABLE_STREAM:
             tag, position = private_tf.trace_count() % 2**31, _core.position()
             with tf.device(self.name):
                 op_library.mark(tf.constant(_core.MAX_THREAD_ID), [0, 0, tag])
             records = _core.read(position)[0]
             own = (records["channel"] == 0) & (records["tag"] == tag)
-            self._stream = int(records["stream"][own][0])
-            stream_names[self._stream] = self.name
-        return self._stream
+            self._number = int(records["stream"][own][0])
+            stream_names[self._number] = self.name
+        return self._number
 
 
 @cache
@@ -79,74 +71,24 @@ def gpu_of(device: str) -> Gpu | None:
 def name_streams(devices: Iterable[str]) -> None:
     """So that a profile can say which GPUs its markers ran on."""
     for gpu in filter(None, map(gpu_of, devices)):
-        stream_names[gpu.stream] = gpu.name
+        stream_names[gpu.number] = gpu.name
 
 
-def home_of(track: Track) -> Gpu | None:
+def home_of(replica: Replica) -> Gpu | None:
     """Where a step that starts now is expected to run."""
-    session = track.session
+    session = cast(TensorFlowSession, replica.session)
     if session.devices:
-        return gpu_of(session.devices[track.replica])
+        return gpu_of(session.devices[replica.index])
     if scope := private_tf.device_scope():
         return gpu_of(scope)
-    if session.weights_device is None and (weights := session.weights()):
+    if session.weights_device is None and (weights := anatomy.weights_of(session.model())):
         devices = (handle.device for handle in private_tf.handles_of(weights) if handle is not None)
         session.weights_device = next(filter(gpu_of, devices), "GPU:0")
     return gpu_of(session.weights_device or "GPU:0")
 
 
-class GpuPen:
-    """Writes one thread's records, each with an event on the GPU that its model last used."""
-
-    def __init__(self, thread_id: int) -> None:
-        self._thread_id = thread_id
-        self._gpus: dict[Track, Gpu | None] = {}  # of the steps under way
-        self._held: set[Gpu] = set()
-
-    @guarded
-    def follow(self, results: Iterable[Any]) -> None:
-        """The next marker closes the work that made these, so it belongs on their GPU."""
-        tensors = [result for result in results if isinstance(result, tf.Tensor)]
-        # The newest decides, since others may be inputs that a layer hands on.
-        devices = (each.device for each in sorted(tensors, key=private_tf.tensor_id)[::-1])
-        if gpu := next(filter(None, map(gpu_of, devices)), None):
-            self._gpus |= {track: gpu for track in self._gpus if len(track.session.tracks) == 1}
-
-    def would_write_on(self, device: str, stamps: Stamps) -> bool:
-        return all(self._gpus.get(track) is gpu_of(device) for track in stamps)
-
-    @guarded
-    def move(self, new: Positions, stamps: Stamps) -> None:
-        gpus = self._gpus | {track: home_of(track) for track in new if track not in self._gpus}
-        self._hold_only(gpus.values())
-        for track, own in stamps.items():
-            self._write(own, gpus.get(track))
-        self._gpus = {track: gpus[track] for track in new}
-        self._hold_only(self._gpus.values())
-
-    @contextmanager
-    def lending(self, homes: dict[Track, Gpu | None], off: bool) -> Iterator[None]:
-        """Give this thread's lane to the markers of a compiled function, which cannot read it."""
-        try:
-            self._hold_only([*self._gpus.values(), *homes.values()])
-            for home in filter(None, homes.values()):
-                home.assign_stream(_core.SWITCHED_OFF if off else self._thread_id)
-            yield
-        finally:
-            for track, gpu in homes.items():
-                # Its last markers may have gone to the other thread's lane. This one fails too.
-                if gpu and gpu.shared and track not in self._gpus:
-                    self._write([track.journal.channel, Signal.PAUSE, 0], gpu)
-            self._hold_only(self._gpus.values())
-
-    def _write(self, stamps: list[int], gpu: Gpu | None) -> None:
-        _core.write(stamps, self._thread_id, gpu.stream if gpu else 0)
-
-    def _hold_only(self, gpus: Iterable[Gpu | None]) -> None:
-        wanted = {gpu for gpu in gpus if gpu}
-        for gpu in wanted - self._held:
-            self._held.add(gpu)
-            gpu.hold(self._thread_id)
-        for gpu in self._held - wanted:
-            gpu.release(self._thread_id)
-            self._held.discard(gpu)
+def gpu_that_made(results: Iterable[Any]) -> Gpu | None:
+    """The newest tensor decides, since others may be inputs that a layer hands on."""
+    tensors = [result for result in results if isinstance(result, tf.Tensor)]
+    devices = (each.device for each in sorted(tensors, key=private_tf.tensor_id)[::-1])
+    return next(filter(None, map(gpu_of, devices)), None)

@@ -8,17 +8,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from layerclock._analysis.journal import collect_all
+from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError
 from layerclock._frameworks.keras import libraries
 from layerclock._frameworks.patching import Function
-from layerclock._frameworks.tensorflow import adapter, gpus, private_tf
+from layerclock._frameworks.tensorflow import gpus, instrumenting, private_tf
 from layerclock._frameworks.tensorflow.anatomy import weights_of
-from layerclock._frameworks.tensorflow.hooks.frames import Kind, Scope
 from layerclock._frameworks.tensorflow.hooks.scopes import Inside, first_shape
+from layerclock._frameworks.tensorflow.hooks.trackers import eager_tracker
 from layerclock._frameworks.tensorflow.restore_state import VariableBackup, restoring_random_state
+from layerclock._frameworks.tensorflow.session import sessions
 from layerclock._model.profile import Profile
 from layerclock._model.records import Execution, Mode
+from layerclock._runtime.scopes import Kind, Scope
+from layerclock._runtime.selection import Selection
 
 
 class IsolatedRun:
@@ -34,7 +37,10 @@ class IsolatedRun:
         execution: Execution,
     ) -> None:
         self._model, self._arguments, self._mode = model, arguments, mode
-        self.session = undo.enter_context(adapter.instrumented_apart(model))
+        self.session = instrumenting.new_session(model, Selection())
+        undo.callback(setattr, eager_tracker(), "last_model", eager_tracker().last_model)
+        undo.enter_context(sessions.isolating(self.session))
+        instrumenting.install_hooks(self.session)
         undo.enter_context(restoring_random_state())
         backup = VariableBackup(undo, self.session.tree.members())
         if execution == "eager":
@@ -45,18 +51,18 @@ class IsolatedRun:
             backup.add(compiled.get_concrete_function(*arguments).variables)
 
     def step(self) -> None:
-        root = self.session.tree.root.layer
+        root = self.session.model
         batch = Scope(Kind.STEP, root, input_shape=first_shape(self._arguments))
         with Inside(Scope(Kind.RUN, root, self._mode)), Inside(batch):
             self._step(*self._arguments)
         if gpus.any_visible():
-            collect_all()  # or the host would queue steps without end
+            collector.collect_all()  # or the host would queue steps without end
 
     def reset(self) -> None:
-        adapter.reset(self._model)
+        self.session.clear()
 
     def profile(self) -> Profile:
-        return adapter.report(self._model, self._mode)
+        return self.session.report(self._mode)
 
 
 def require_eager(caller: str) -> None:

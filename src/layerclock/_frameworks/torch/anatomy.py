@@ -10,6 +10,15 @@ from layerclock._frameworks.torch import private_torch
 from layerclock._runtime.layer_tree import LayerNode
 
 
+def name_of(model: Any) -> str:
+    return type(model).__name__
+
+
+def is_built(_: Any) -> bool:
+    """A module makes its parts in its constructor."""
+    return True
+
+
 def named_parts(holder: Any) -> list[tuple[str, Any]]:
     children = holder.named_children() if isinstance(holder, torch.nn.Module) else ()
     return [(name.replace("/", "|"), child) for name, child in children]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -11,10 +12,7 @@ import torch
 from layerclock import _core
 from layerclock._errors import LayerclockError
 from layerclock._frameworks.torch.private_torch import number_of, raw_stream
-from layerclock._runtime.streams import SharedStream
-
-stream_names: dict[int, str] = {}
-_streams: dict[tuple[int, int], SharedStream] = {}
+from layerclock._runtime.streams import SharedStream, stream_names
 
 
 def gpu_of(value: Any) -> int | None:
@@ -42,16 +40,14 @@ def home_of(model: Any, batch: Any = None) -> int | None:
 
 
 def current_stream(device: int) -> SharedStream:
-    key = device, raw_stream(device)
-    if key not in _streams:
-        stream = _streams.setdefault(key, SharedStream(_number_of(*key)))
-        stream_names[stream.stream] = f"GPU:{device}"
-    return _streams[key]
+    return _stream(device, raw_stream(device))
 
 
-def _number_of(device: int, handle: int) -> int:
-    if handle:
-        return _core.stream_number(handle)
+@cache
+def _stream(device: int, handle: int) -> SharedStream:
     with torch.cuda.device(device):  # the null stream is that of the thread's current context
-        torch.cuda.default_stream(device).query()  # which this call makes the device's
-        return _core.stream_number(handle)
+        if not handle:
+            torch.cuda.default_stream(device).query()  # which this call makes the device's
+        stream = SharedStream(_core.stream_number(handle))
+    stream_names[stream.number] = f"GPU:{device}"
+    return stream

@@ -6,9 +6,11 @@ import threading
 from typing import Any
 
 from layerclock._frameworks.patching import Function
-from layerclock._frameworks.torch import node_labels, private_torch
-from layerclock._frameworks.torch.trail import Mark
-from layerclock._frameworks.torch.walker import Session, sessions, tensors_in
+from layerclock._frameworks.torch import node_owners, private_torch
+from layerclock._frameworks.torch.node_owners import Owner
+from layerclock._frameworks.torch.tensors import tensors_in
+from layerclock._frameworks.torch.tracker import TorchTracker
+from layerclock._runtime.registry import guarded
 
 
 class _Worker(threading.local):
@@ -20,8 +22,8 @@ _worker = _Worker()
 
 def call(original: Function, module: Any, args: Any, kwargs: Any) -> Any:
     """Call a module on a thread that is in no step itself."""
-    labels = None if _worker.in_module else _labels_for(module)
-    if not labels:
+    owner = _waiting_for(module) if TorchTracker.busy and not _worker.in_module else None
+    if owner is None:
         return original(module, *args, **kwargs)
     first = private_torch.next_node_number()
     earlier = {each.grad_fn for each in tensors_in((args, kwargs))}
@@ -30,35 +32,29 @@ def call(original: Function, module: Any, args: Any, kwargs: Any) -> Any:
         output = original(module, *args, **kwargs)
     finally:
         _worker.in_module = False
-    try:
-        own = range(first, private_torch.next_node_number())
-        ends = (each.grad_fn for each in tensors_in(output))
-        nodes = node_labels.nodes_behind(ends, earlier, lambda n: private_torch.number_of(n) in own)
-        node_labels.label(nodes, labels)
-    except Exception as error:
-        for session in list(sessions.values()):
-            session.stop_after(error)
+    _label(output, range(first, private_torch.next_node_number()), earlier, owner)
     return output
 
 
-def _labels_for(module: Any) -> node_labels.Labels:
-    return {
-        session.journal.channel: mark
-        for session in list(sessions.values())
-        if session.in_step and (mark := _waiting_for(module, session))
+@guarded
+def _label(output: Any, numbers: range, earlier: set[Any], owner: Owner) -> None:
+    ends = (each.grad_fn for each in tensors_in(output))
+    nodes = node_owners.nodes_behind(ends, earlier, lambda n: private_torch.number_of(n) in numbers)
+    node_owners.label(nodes, owner)
+
+
+@guarded
+def _waiting_for(module: Any) -> Owner | None:
+    """The thread that has handed `module` out. If several are in its model, that is not known."""
+    callers = {
+        tracker: replica.session.tree
+        for tracker in list(TorchTracker.busy)
+        for replica, position in tracker.positions.items()
+        if position.attribution.caller
+        if private_torch.is_replica(module) or replica.session.tree.path_of(module)
     }
-
-
-def _waiting_for(module: Any, session: Session) -> Mark | None:
-    """Where the model is that has handed `module` out. With several callers, that is not known."""
-    if not (private_torch.is_replica(module) or session.tree.path_of(module)):
+    if len(callers) != 1:
         return None
-    marks = [
-        Mark(spot, each.call, each.device)
-        for each in list(session.in_step)
-        if (spot := each.spot) and spot.caller
-    ]
-    if len(marks) != 1:
-        return None
-    session.tree.explain(module, "runs in a worker thread, so its time goes to its caller")
-    return marks[0]
+    ((tracker, tree),) = callers.items()
+    tree.explain(module, "runs in a worker thread, so its time goes to its caller")
+    return tracker.positions, tracker.gpus

@@ -12,12 +12,14 @@ from typing import Any
 import tensorflow as tf
 
 from layerclock._frameworks.tensorflow import gpus, private_tf
-from layerclock._frameworks.tensorflow.hooks.frames import Kind, OpGroup, Scope
-from layerclock._frameworks.tensorflow.hooks.stamps import stamps_for_move
+from layerclock._frameworks.tensorflow.hooks.op_groups import OpGroup
 from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker, eager_tracker
 from layerclock._frameworks.tensorflow.markers.batch_copies import is_copied
 from layerclock._frameworks.tensorflow.op import op_library
-from layerclock._frameworks.tensorflow.session import Session, guarded, locate
+from layerclock._frameworks.tensorflow.session import TensorFlowSession, locate
+from layerclock._runtime.registry import guarded
+from layerclock._runtime.scopes import Kind, Scope
+from layerclock._runtime.stamps import stamps_for_move
 
 _DATA = Scope(Kind.PHASE, phase="data")
 
@@ -27,10 +29,10 @@ def is_on_host(tensor: Any) -> bool:
 
 
 @guarded
-def wait_for(batch: Any, session: Session) -> None:
+def wait_for(batch: Any, session: TensorFlowSession) -> None:
     """Under a strategy, the input pipeline has already put each replica's batch on its GPU."""
     tracker = eager_tracker()
-    if not tracker.gpu_pen or len(session.tracks) > 1 or session.stopped:
+    if not tracker.sees_gpus or len(session.replicas) > 1 or session.stopped:
         return
     tensors = [
         each
@@ -38,7 +40,7 @@ def wait_for(batch: Any, session: Session) -> None:
         if isinstance(each, private_tf.EagerTensor) and is_on_host(each)
         if is_copied(each.dtype, each.shape.num_elements())
     ]
-    if not (tensors and (gpu := gpus.home_of(session.tracks[0]))):
+    if not (tensors and (gpu := gpus.home_of(session.replicas[0]))):
         return
     outer = tracker.group.stack
     try:
@@ -52,4 +54,5 @@ def wait_for(batch: Any, session: Session) -> None:
 @guarded
 def begin_in_graph(tracker: EagerTracker) -> None:
     """A graph may start to copy before its first marker has run. Its markers end the phase."""
-    tracker.write(stamps_for_move(tracker.positions, locate((*tracker.group.stack, _DATA))))
+    in_data = locate((*tracker.group.stack, _DATA))
+    tracker.record(tracker.positions, stamps_for_move(tracker.positions, in_data))

@@ -13,8 +13,8 @@ from typing import Any
 
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.tensorflow import private_tf
-from layerclock._frameworks.tensorflow.hooks import op_labels, turns
-from layerclock._frameworks.tensorflow.hooks.frames import NOWHERE, Kind, OpGroup, Scope, nest
+from layerclock._frameworks.tensorflow.hooks import op_labels
+from layerclock._frameworks.tensorflow.hooks.op_groups import NOWHERE, OpGroup
 from layerclock._frameworks.tensorflow.hooks.scopes import Inside
 from layerclock._frameworks.tensorflow.hooks.trackers import (
     EagerTracker,
@@ -22,7 +22,9 @@ from layerclock._frameworks.tensorflow.hooks.trackers import (
     current_tracker,
     labels_of,
 )
-from layerclock._frameworks.tensorflow.session import guarded
+from layerclock._runtime import sampling
+from layerclock._runtime.registry import guarded
+from layerclock._runtime.scopes import Kind, Scope, nest
 
 
 def install(undo: ExitStack) -> None:
@@ -117,7 +119,7 @@ def _run_backward_pass(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         finally:
             tracker.backward_pass = outer
             if isinstance(tracker, EagerTracker):
-                turns.passed_backward(tracker)
+                sampling.passed_backward(tracker)
 
 
 def _differentiate(forward: OpGroup, gradient_function: Function, *args: Any) -> Any:

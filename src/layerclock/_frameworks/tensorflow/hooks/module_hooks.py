@@ -8,40 +8,51 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
-from layerclock._frameworks.keras import libraries
 from layerclock._frameworks.patching import Function, patch, replace
-from layerclock._frameworks.tensorflow import private_tf
+from layerclock._frameworks.tensorflow import anatomy, private_tf
 from layerclock._frameworks.tensorflow.hooks.scopes import LayerCall
-from layerclock._frameworks.tensorflow.session import Session, guarded, sessions
+from layerclock._frameworks.tensorflow.session import TensorFlowSession, sessions
+from layerclock._runtime.registry import guarded
 
-_undo = ExitStack()
-_hooked_classes: set[type] = set()
-# The modules whose `__call__` is a `tf.function`, by that function as it is bound to the module.
-_compiled: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+
+class _Hooked:
+    """Classes are hooked as their modules turn up, and all are restored together."""
+
+    def __init__(self) -> None:
+        self.undo = ExitStack()
+        self.classes: set[type] = set()
+        # The modules whose `__call__` is a `tf.function`, by that function as it is bound to them.
+        self.compiled: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def restore(self) -> None:
+        self.undo.close()
+        self.classes.clear()
+        self.compiled.clear()
+
+
+_hooked = _Hooked()
 
 
 def install(undo: ExitStack) -> None:
-    undo.callback(_undo.close)
-    undo.callback(_hooked_classes.clear)
-    undo.callback(_compiled.clear)
+    undo.callback(_hooked.restore)
 
 
 @guarded
-def hook_modules_of(session: Session) -> None:
+def hook_modules_of(session: TensorFlowSession) -> None:
     session.tree.grow(session.tree.root)
     for module in session.tree.members():
-        if not (libraries.is_plain_module(module) and callable(module)):
+        if not (anatomy.is_plain_module(module) and callable(module)):
             continue
         owner = next(each for each in type(module).__mro__ if "__call__" in vars(each))
         method = vars(owner)["__call__"]
         if isinstance(method, private_tf.TfFunction):  # it must stay in place, to be saved
-            _compiled[module.__call__] = weakref.ref(module)
-            if private_tf.TfFunction not in _hooked_classes:
-                _hooked_classes.add(private_tf.TfFunction)
-                patch(_undo, private_tf.TfFunction, "__call__", _call_function)
-        elif inspect.isfunction(method) and owner not in _hooked_classes:
-            _hooked_classes.add(owner)
-            replace(_undo, owner, "__call__", _stand_in(method))
+            _hooked.compiled[module.__call__] = weakref.ref(module)
+            if private_tf.TfFunction not in _hooked.classes:
+                _hooked.classes.add(private_tf.TfFunction)
+                patch(_hooked.undo, private_tf.TfFunction, "__call__", _call_function)
+        elif inspect.isfunction(method) and owner not in _hooked.classes:
+            _hooked.classes.add(owner)
+            replace(_hooked.undo, owner, "__call__", _stand_in(method))
 
 
 class _ModuleCall(LayerCall):
@@ -67,7 +78,7 @@ def _stand_in(method: Function) -> Function:
 
 
 def _call_function(original: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    reference = _compiled.get(function)
+    reference = _hooked.compiled.get(function)
     if reference is None or (module := reference()) is None:
         return original(function, *args, **kwargs)
     with _ModuleCall(module, args, kwargs) as call:

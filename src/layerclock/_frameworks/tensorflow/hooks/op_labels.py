@@ -12,7 +12,7 @@ from typing import Any
 
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.tensorflow import private_tf
-from layerclock._frameworks.tensorflow.hooks.frames import NOWHERE, OpGroup
+from layerclock._frameworks.tensorflow.hooks.op_groups import NOWHERE, OpGroup
 from layerclock._frameworks.tensorflow.hooks.trackers import current_tracker, eager_tracker
 
 

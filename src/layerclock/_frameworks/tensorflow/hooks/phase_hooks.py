@@ -8,40 +8,36 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
 
-from layerclock._frameworks.keras.library import KerasLibrary
 from layerclock._frameworks.patching import Function, patch
 from layerclock._frameworks.tensorflow import gpus, private_tf
-from layerclock._frameworks.tensorflow.hooks.frames import Kind, Scope
 from layerclock._frameworks.tensorflow.hooks.scopes import Inside
 from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker, current_tracker
 from layerclock._frameworks.tensorflow.hooks.transitions import call_inside
 from layerclock._frameworks.tensorflow.markers.analysis import SMALL
+from layerclock._frameworks.tensorflow.session import TensorFlowSession
 from layerclock._model.records import Phase
+from layerclock._runtime.scopes import Kind, Scope
 
 
 def install(undo: ExitStack) -> None:
     private_tf.hook_vectorising(undo, _vectorise)
     private_tf.hook_conversions(undo, _convert)
-    _hook_phases(undo, {"data": private_tf.data_methods(), "reduce": private_tf.reduce_methods()})
+    hook_phases(undo, {"data": private_tf.data_methods(), "reduce": private_tf.reduce_methods()})
 
 
-def install_in_keras(undo: ExitStack, library: KerasLibrary) -> None:
-    _hook_phases(undo, library.phase_methods())
-
-
-def _hook_phases(undo: ExitStack, methods: Mapping[Phase, list[tuple[type, str]]]) -> None:
+def hook_phases(undo: ExitStack, methods: Mapping[Phase, list[tuple[type, str]]]) -> None:
     for phase, definitions in methods.items():
         for owner, name in definitions:
             patch(undo, owner, name, functools.partial(_in_phase, phase))
 
 
 def _vectorise(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    with Inside(Scope(Kind.VECTORISED)):
+    with Inside(Scope(Kind.OPAQUE)):
         return original(*args, **kwargs)
 
 
@@ -60,7 +56,7 @@ def _in_phase(phase: Phase, original: Function, /, *args: Any, **kwargs: Any) ->
     if outside_steps or already or (phase == "reduce" and not tf.distribute.has_strategy()):
         return original(*args, **kwargs)
     if phase == "data" and isinstance(tracker, EagerTracker) and stack[-1].kind is Kind.RUN:
-        session = next(iter(tracker.positions)).session
+        session = cast(TensorFlowSession, next(iter(tracker.positions)).session)
         return call_inside(session, tracker, Kind.PHASE, {"phase": phase}, original, args, kwargs)
     with Inside(Scope(Kind.PHASE, phase=phase)):
         return original(*args, **kwargs)

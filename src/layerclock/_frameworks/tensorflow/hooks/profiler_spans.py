@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 
 from layerclock import _core
-from layerclock._analysis import journal
+from layerclock._analysis.collector import collector
 from layerclock._analysis.intervals import Intervals
 from layerclock._analysis.spans import nested_spans
 from layerclock._analysis.steps import select
@@ -23,22 +23,22 @@ def hand_over(thread_id: int, since: int) -> int:
 
     The profiler itself drops those from before it was started.
     """
-    records, end, _ = _core.read(max(since, journal.collected_until() - _core.CAPACITY // 64))
+    records, end, _ = _core.read(max(since, collector.position - _core.CAPACITY // 64))
     records = select(
         records, (records["thread_id"] == thread_id) & (records["code"] != Signal.WARM_UP)
     )
     add_span = op_library.load().layerclock_profiler_span
     shift = time.time_ns() - time.monotonic_ns()
     for session in list(sessions.values()):
-        for track in session.tracks:
-            own = select(records, records["channel"] == track.journal.channel)
+        for replica in session.replicas:
+            own = select(records, records["channel"] == replica.journal.channel)
             if len(own) < 2:
                 continue
             intervals = Intervals.of([[own]])
             on_host = intervals._replace(starts=intervals.host_starts, ends=intervals.host_ends)
-            replica = f", replica {track.replica}" if len(session.tracks) > 1 else ""
-            for span in nested_spans(on_host, track.journal.payers, session.tree.timed_paths()):
-                name = f"{span.path} ({span.phase}{replica})" if span.path else span.phase + replica
+            suffix = f", replica {replica.index}" if len(session.replicas) > 1 else ""
+            for span in nested_spans(on_host, replica.journal.payers, session.tree.timed_paths()):
+                name = f"{span.path} ({span.phase}{suffix})" if span.path else span.phase + suffix
                 add_span(
                     name.encode(errors="backslashreplace"), span.start + shift, span.end + shift
                 )

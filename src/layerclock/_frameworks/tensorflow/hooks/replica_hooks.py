@@ -13,7 +13,7 @@ from typing import Any
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.tensorflow import private_tf
 from layerclock._frameworks.tensorflow.hooks import op_labels
-from layerclock._frameworks.tensorflow.hooks.frames import Kind, OpGroup, Scope, Stack
+from layerclock._frameworks.tensorflow.hooks.op_groups import OpGroup
 from layerclock._frameworks.tensorflow.hooks.scopes import Inside
 from layerclock._frameworks.tensorflow.hooks.trackers import (
     EagerTracker,
@@ -21,6 +21,7 @@ from layerclock._frameworks.tensorflow.hooks.trackers import (
     adopting,
     current_tracker,
 )
+from layerclock._runtime.scopes import Kind, Scope, Stack
 
 
 def install(undo: ExitStack) -> None:

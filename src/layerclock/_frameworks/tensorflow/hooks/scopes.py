@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from types import TracebackType
 from typing import Any
 
 import tensorflow as tf
@@ -11,15 +10,17 @@ import tensorflow as tf
 from layerclock._frameworks.keras import libraries
 from layerclock._frameworks.tensorflow import private_tf
 from layerclock._frameworks.tensorflow.hooks import batch_copies, op_labels
-from layerclock._frameworks.tensorflow.hooks.frames import Kind, OpGroup, Scope, Stack
+from layerclock._frameworks.tensorflow.hooks.op_groups import OpGroup
 from layerclock._frameworks.tensorflow.hooks.trackers import (
     EagerTracker,
     current_tracker,
     eager_tracker,
 )
-from layerclock._frameworks.tensorflow.hooks.turns import Turns, mode_by_tape
-from layerclock._frameworks.tensorflow.session import guarded, sessions
-from layerclock._model.records import Shape, Signal
+from layerclock._frameworks.tensorflow.session import sessions
+from layerclock._model.records import Mode, Shape, Signal
+from layerclock._runtime import sampling
+from layerclock._runtime.registry import guarded
+from layerclock._runtime.scopes import Kind, Scope, Stack
 
 # The kinds of frame whose own eager ops may be differentiated later.
 _DIFFERENTIABLE = (Kind.LAYER, Kind.PHASE, Kind.REGION)
@@ -44,13 +45,11 @@ class Inside:
             self._group = OpGroup.next((*self._outer, scope), tracker.within, enters=True)
             tracker.move(self._group)
         except BaseException as error:  # Ctrl-C must not leave the cursor inside
-            self.__exit__(type(error), error, None)
+            self.__exit__(type(error))
             raise
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *rest: Any) -> None:
         if self._scope is not None:
             self._tracker.move(OpGroup.next(self._outer, self._tracker.within), kind is not None)
             if self._labels_ops:
@@ -58,39 +57,30 @@ class Inside:
 
 
 class StepStart(Inside):
-    """A frame that may start a step of the user's own loop, which `every` may leave out."""
+    """A scope that may start a step of the user's own loop, which `every` may leave out."""
 
-    __slots__ = ("_turns",)
+    __slots__ = ("_steps",)
 
     def __enter__(self) -> Any:
-        self._turns = _take_turns(self._scope) if self._scope else None
+        self._steps = _sample(self._scope) if self._scope else None
         return super().__enter__()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
-    ) -> None:
-        super().__exit__(kind, _, __)
-        if self._turns:
-            self._turns.end(failed=kind is not None)
+    def __exit__(self, kind: type[BaseException] | None, *rest: Any) -> None:
+        super().__exit__(kind, *rest)
+        if self._steps:
+            sampling.end_steps(eager_tracker(), self._steps, failed=kind is not None)
 
 
-@guarded
-def _take_turns(scope: Scope) -> Turns | None:
-    if scope.subject is None:
-        starting = list(sessions.values())
-    elif session := sessions.get(id(scope.subject())):
-        starting = [session]
-    else:
+def _sample(scope: Scope) -> list[sampling.SampledStep] | None:
+    session = sessions.get(id(scope.subject())) if scope.subject else None
+    if (scope.subject and session is None) or not private_tf.executing_eagerly():
         return None
-    if not isinstance(tracker := current_tracker(), EagerTracker):
-        return None
-    if scope.recomputed:
-        scope.untimed = tuple(tracker.skipping)
-        return None
-    turns = Turns(starting, tracker, scope.kind, mode_by_tape() if scope.subject else None)
-    scope.untimed = turns.untimed
-    turns.begin()
-    return turns
+    starting, mode = ([session], mode_by_tape()) if session else (list(sessions.values()), None)
+    return sampling.sample(eager_tracker(), scope, starting, scope.kind, mode)
+
+
+def mode_by_tape() -> Mode:
+    return "train" if private_tf.tape_is_active() else "predict"
 
 
 class LayerCall(StepStart):
@@ -102,14 +92,12 @@ class LayerCall(StepStart):
         self._scope = _scope_for(layer, args, kwargs)
         self.outputs: Any = None
 
-    def __exit__(
-        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *rest: Any) -> None:
         try:
             if self._scope is not None and kind is None:
                 self._note_outputs(self._scope)
         finally:
-            super().__exit__(kind, _, __)
+            super().__exit__(kind, *rest)
 
     @guarded
     def _note_outputs(self, scope: Scope) -> None:
@@ -122,14 +110,11 @@ class LayerCall(StepStart):
 class Region(Inside):
     """Outside any step, a region goes to the model called last, or failing that, next."""
 
-    def __init__(self, name: str) -> None:
-        self._scope = Scope(Kind.REGION, name=name)
-
     def __enter__(self) -> Any:
         assert self._scope is not None
         tracker = current_tracker()
-        newest = next((session.tree.root.layer for session in reversed(sessions.values())), None)
-        self._scope.subject = tracker.last_model or eager_tracker().last_model or newest
+        session = sessions.last_called(tracker.last_model or eager_tracker().last_model)
+        self._scope.subject = session.model if session else None
         if tracker.last_model is None and not isinstance(tracker, EagerTracker):
             tracker.early_regions.append(self._scope)
         return super().__enter__()
@@ -148,9 +133,9 @@ def _scope_for(layer: Any, args: Any, kwargs: Any) -> Scope | None:
     if (library := libraries.of(layer)) and library.is_symbolic(args, kwargs):
         return None
     if isinstance(tracker, EagerTracker) and not getattr(layer, "built", True):
-        for track in (*tracker.positions, *(session.tracks if session else ())):
-            track.journal.signal(Signal.WARM_UP)
-    if any(scope.kind is Kind.VECTORISED for scope in tracker.group.stack):
+        for replica in (*tracker.positions, *(session.replicas if session else ())):
+            replica.journal.signal(Signal.WARM_UP)
+    if any(scope.kind is Kind.OPAQUE for scope in tracker.group.stack):
         for each in list(sessions.values()):
             each.tree.explain(layer, "inside tf.vectorized_map, its time goes to its caller")
         if session is not None:

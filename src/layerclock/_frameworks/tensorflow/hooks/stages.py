@@ -14,10 +14,11 @@ from typing import Any
 import tensorflow as tf
 
 from layerclock._frameworks.tensorflow import private_tf
-from layerclock._frameworks.tensorflow.hooks.frames import Kind, OpGroup, Scope
+from layerclock._frameworks.tensorflow.hooks.op_groups import OpGroup
 from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker, Tracker, current_tracker
 from layerclock._frameworks.tensorflow.op import op_library
-from layerclock._frameworks.tensorflow.session import guarded
+from layerclock._runtime.registry import guarded
+from layerclock._runtime.scopes import Kind, Scope
 
 # In a graph, Keras's cross-entropies look behind these ops for the logits.
 _READ_BY_LOSSES = ("Sigmoid", "Softmax")

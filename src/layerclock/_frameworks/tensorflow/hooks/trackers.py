@@ -14,19 +14,19 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from layerclock import _core
-from layerclock._analysis import journal
 from layerclock._frameworks.tensorflow import gpus, private_tf
 from layerclock._frameworks.tensorflow.hooks import profiler_spans
-from layerclock._frameworks.tensorflow.hooks.frames import NOWHERE, OpGroup, Scope
-from layerclock._frameworks.tensorflow.hooks.stamps import Stamps, stamps_for_move
+from layerclock._frameworks.tensorflow.hooks.op_groups import NOWHERE, OpGroup
 from layerclock._frameworks.tensorflow.op import op_library
-from layerclock._frameworks.tensorflow.session import (
-    Positions,
-    Session,
-    guarded,
-    locate,
-    note_output,
-)
+from layerclock._frameworks.tensorflow.session import locate
+from layerclock._model.records import Signal
+from layerclock._runtime.positions import Positions, note_output
+from layerclock._runtime.registry import guarded
+from layerclock._runtime.scopes import Scope
+from layerclock._runtime.session import Replica, Session
+from layerclock._runtime.stamps import Stamps, stamps_for_move
+from layerclock._runtime.streams import SharedStream
+from layerclock._runtime.tracker import ThreadTracker
 
 if TYPE_CHECKING:
     from layerclock._frameworks.tensorflow.hooks.gradient_hooks import BackwardPass
@@ -55,78 +55,95 @@ class Tracker:
         raise NotImplementedError
 
 
-class EagerTracker(Tracker):
+class EagerTracker(Tracker, ThreadTracker):
     """Eager ops run as they are issued, so each move is recorded at once."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.thread_id = journal.new_thread_id()
-        self.positions: Positions = {}
-        self._profiled_until = 0
-        self.skipping: weakref.WeakSet[Session] = weakref.WeakSet()  # their last call is untimed
+        Tracker.__init__(self)
+        ThreadTracker.__init__(self)
         self.untimed_call: tuple[str, Scope] | None = None  # of the function that ran last
+        self._profiled_until = 0
 
     @cached_property
-    def gpu_pen(self) -> gpus.GpuPen | None:
-        return gpus.GpuPen(self.thread_id) if gpus.any_visible() else None
+    def sees_gpus(self) -> bool:
+        return gpus.any_visible()
 
     @cached_property
     def token(self) -> Any:
-        """What a twin's markers need in order to write to this lane."""
+        """The input that tells a marker op which thread it runs for."""
         return tf.constant(self.thread_id, tf.int32)
 
     @cached_property
     def off_token(self) -> Any:
         return tf.constant(_core.SWITCHED_OFF, tf.int32)
 
+    def leaves_out(self, session: Session) -> bool:
+        return any(session in scope.untimed for scope in self.group.stack)
+
+    def stream_of(self, replica: Replica) -> SharedStream | None:
+        return self.gpus.get(replica) or (gpus.home_of(replica) if self.sees_gpus else None)
+
     @guarded
     def move(self, group: OpGroup, failed: bool = False) -> None:
-        self.write(self._arrive(group, failed))
+        self.group = group
+        self.move_to(locate(group.stack), group.stack[-1] if group.enters else None, failed)
         self.collect_if_between_steps()
 
+    def record(self, new: Positions, stamps: Stamps) -> None:
+        if self.sees_gpus:
+            self._find_gpus(new.keys() - self.positions.keys())
+        ThreadTracker.record(self, new, stamps)
+
     def move_through(self, group: OpGroup, tensors: list[Any]) -> list[Any]:
-        stamps, outputs = self._arrive(group), []
-        if self.gpu_pen:
-            self.gpu_pen.follow(tensors)
-            if not self.gpu_pen.would_write_on(tensors[0].device, stamps):
-                self.write(stamps)  # rather than move the tensor
-                stamps = {}
-        unwritten = list(chain(*stamps.values()))
+        self.group, new, outputs = group, locate(group.stack), []
+        stamps = stamps_for_move(self.positions, new, group.stack[-1] if group.enters else None)
+        self._follow(tensors)
+        device = gpus.gpu_of(tensors[0].device) if self.sees_gpus else None
+        by_op = all(self.gpus.get(replica) is device for replica in stamps)
+        self.record(new, {} if by_op else stamps)  # rather than move the tensor
+        unwritten = list(chain(*stamps.values())) if by_op else []
         for tensor in tensors:
             with tf.device(tensor.device):
                 outputs += op_library.mark(self.token, unwritten, [tensor], eager=True)[1]
             unwritten = []
         return outputs
 
-    def _arrive(self, group: OpGroup, failed: bool = False) -> Stamps:
-        self.group = group
-        old, self.positions = self.positions, locate(group.stack)
-        entered = group.stack[-1] if group.enters else None
-        return stamps_for_move(old, self.positions, entered, failed)
-
-    def write(self, stamps: Stamps) -> None:
-        """Those of the move that has just been made."""
-        if self.gpu_pen:
-            self.gpu_pen.move(self.positions, stamps)
-        else:
-            for own in stamps.values():
-                _core.write(own, self.thread_id)
+    def produced(self, group: OpGroup, results: list[Any]) -> None:
+        if group.enters and (scope := group.stack[-1]).subject:
+            note_output(self.positions, scope.subject(), scope.output_shape)
+        self._follow(results)
 
     @guarded
     def collect_if_between_steps(self) -> None:
-        due, profiled = journal.collection_is_due(), private_tf.profiler_is_recording()
-        if (due or profiled) and not any(at.in_step for at in self.positions.values()):
-            if profiled and not self.positions:
-                self._profiled_until = profiler_spans.hand_over(
-                    self.thread_id, self._profiled_until
-                )
-            journal.collect_if_due()
+        if not self.positions and private_tf.profiler_is_recording():
+            self._profiled_until = profiler_spans.hand_over(self.thread_id, self._profiled_until)
+        ThreadTracker.collect_if_between_steps(self)
 
-    def produced(self, group: OpGroup, results: list[Any]) -> None:
-        if group.enters:
-            note_output(self.positions, group.stack[-1])
-        if self.gpu_pen:
-            self.gpu_pen.follow(results)
+    @contextmanager
+    def assigning(self, homes: dict[Replica, gpus.Gpu | None], off: bool) -> Iterator[None]:
+        """Assign GPUs to this thread for a compiled function, whose markers cannot read a token."""
+        try:
+            for home in filter(None, homes.values()):
+                self.hold(home)
+                home.assign(_core.SWITCHED_OFF if off else self.thread_id)
+            yield
+        finally:
+            for replica, gpu in homes.items():
+                # Its last markers may have been taken for the other thread's. This one fails too.
+                if gpu and gpu.shared and replica not in self.positions:
+                    stamp = replica.journal.channel, Signal.PAUSE, 0
+                    _core.write(stamp, self.thread_id, gpu.number)
+            self.release_if_idle()
+
+    @guarded
+    def _find_gpus(self, starting: set[Replica]) -> None:
+        if homes := {each: home for each in starting if (home := gpus.home_of(each))}:
+            self.gpus = self.gpus | homes
+
+    @guarded
+    def _follow(self, results: list[Any]) -> None:
+        if self.sees_gpus and (gpu := gpus.gpu_that_made(results)):
+            self.follow_to_gpu(gpu)
 
 
 class Labels:

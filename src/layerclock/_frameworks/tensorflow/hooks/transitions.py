@@ -5,10 +5,13 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from layerclock._frameworks.patching import Function
-from layerclock._frameworks.tensorflow.hooks.frames import Kind, OpGroup, Scope, Stack
-from layerclock._frameworks.tensorflow.hooks.stamps import Stamps, stamps_for_move
+from layerclock._frameworks.tensorflow.hooks.op_groups import OpGroup
 from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker
-from layerclock._frameworks.tensorflow.session import Positions, Session, guarded, locate
+from layerclock._frameworks.tensorflow.session import TensorFlowSession, locate
+from layerclock._runtime.positions import Positions
+from layerclock._runtime.registry import guarded
+from layerclock._runtime.scopes import Kind, Scope, Stack
+from layerclock._runtime.stamps import Stamps, stamps_for_move
 
 _MAX_TRANSITIONS = 64  # every batch may have a new shape
 
@@ -23,7 +26,7 @@ class _Transition(NamedTuple):
 
 
 def call_inside(
-    session: Session,
+    session: TensorFlowSession,
     tracker: EagerTracker,
     kind: Kind,
     facts: dict[str, Any],
@@ -38,11 +41,11 @@ def call_inside(
     if transition is None:
         return function(*args, **kwargs)
     try:
-        tracker.group, tracker.positions = transition.group, transition.positions
-        tracker.write(transition.entering)
+        tracker.group = transition.group
+        tracker.record(transition.positions, transition.entering)
         result = function(*args, **kwargs)
-        tracker.group, tracker.positions = outer, outside
-        tracker.write(transition.leaving)
+        tracker.group = outer
+        tracker.record(outside, transition.leaving)
     except BaseException:
         tracker.move(OpGroup.next(outer.stack, tracker.within), True)
         raise
@@ -53,9 +56,13 @@ def call_inside(
 
 @guarded
 def _work_out(
-    session: Session, key: tuple[Any, ...], outer: Stack, kind: Kind, facts: dict[str, Any]
+    session: TensorFlowSession,
+    key: tuple[Any, ...],
+    outer: Stack,
+    kind: Kind,
+    facts: dict[str, Any],
 ) -> _Transition:
-    scope = Scope(kind, session.tree.root.layer, **facts)
+    scope = Scope(kind, session.model, **facts)
     group = OpGroup.next((*outer, scope), (), enters=True)
     outside, inside = locate(outer), locate(group.stack)
     transition = _Transition(

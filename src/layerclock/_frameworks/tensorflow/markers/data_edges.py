@@ -140,7 +140,7 @@ def _handovers(
 
 
 def _layers(segment: Segment) -> list[tuple[int, ...]]:
-    return [position.layers for position in segment.positions.values()]
+    return [position.attribution.payer.layers for position in segment.positions.values()]
 
 
 def _is_array(value: Value) -> bool:

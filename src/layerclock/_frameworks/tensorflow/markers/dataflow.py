@@ -10,9 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from layerclock._frameworks.tensorflow import private_tf
-from layerclock._frameworks.tensorflow.hooks.frames import NOWHERE, OpGroup, Stack, nest
+from layerclock._frameworks.tensorflow.hooks.op_groups import NOWHERE, OpGroup
 from layerclock._frameworks.tensorflow.markers.library import FunctionLibrary, callees, flag
 from layerclock._frameworks.tensorflow.markers.names import prefix_of_inlined
+from layerclock._runtime.scopes import Stack, nest
 
 _GUESS_FOR_UNKNOWN_SIZE = 64
 

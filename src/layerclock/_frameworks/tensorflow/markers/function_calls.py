@@ -18,8 +18,8 @@ from layerclock import _core
 from layerclock._errors import gist, log
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.tensorflow import gpus, private_tf
-from layerclock._frameworks.tensorflow.hooks import batch_copies, turns
-from layerclock._frameworks.tensorflow.hooks.frames import Kind, Scope, Stack
+from layerclock._frameworks.tensorflow.hooks import batch_copies
+from layerclock._frameworks.tensorflow.hooks.scopes import mode_by_tape
 from layerclock._frameworks.tensorflow.hooks.trackers import (
     EagerTracker,
     eager_tracker,
@@ -34,8 +34,12 @@ from layerclock._frameworks.tensorflow.markers.traced_functions import (
     TracedFunction,
 )
 from layerclock._frameworks.tensorflow.op import op_library
-from layerclock._frameworks.tensorflow.session import Session, guarded, locate
+from layerclock._frameworks.tensorflow.session import locate
 from layerclock._model.records import EXECUTIONS, Execution, Signal
+from layerclock._runtime import sampling
+from layerclock._runtime.registry import guarded
+from layerclock._runtime.scopes import Kind, Scope, Stack
+from layerclock._runtime.session import Session
 
 SEEDED_OPS_RESTART = (
     "The step holds seeded tf.random ops, which TensorFlow restarts from their seed when the step "
@@ -66,7 +70,7 @@ def _call_function(original: Function, function: Any, *tensors: Any) -> Any:
     if alone and tracker.group is alone.untimed_group and not traced.has_seeded_ops:
         return original(function, *tensors)
     for session in traced.called:
-        if turns.needs_turn(session, tracker):
+        if sampling.is_undecided(session, tracker):
             return _call_as_step(original, function, tensors, traced, tracker)
     return _call(original, function, tensors, traced, tracker, tracker.group.stack)
 
@@ -79,19 +83,18 @@ def _call_as_step(
     tracker: EagerTracker,
 ) -> Any:
     """In the user's own loop, `every` counts the calls of a function that calls the model."""
-    starting = [s for s in traced.called if id(s.tree.root.layer()) in traced.started]
-    mode = "train" if traced.has_backward else turns.mode_by_tape()
-    taken, failed = turns.Turns(starting, tracker, function.name, mode), True
-    scope = Scope(Kind.UNTIMED, untimed=taken.untimed)
-    taken.begin()
+    starting = [s for s in traced.called if id(s.model()) in traced.started]
+    mode = "train" if traced.has_backward else mode_by_tape()
+    scope, failed = Scope(Kind.UNTIMED), True
+    steps = sampling.sample(tracker, scope, starting, function.name, mode)
     try:
         outputs = _call(original, function, tensors, traced, tracker, (*tracker.group.stack, scope))
         failed = False
     finally:
-        taken.end(failed)
+        sampling.end_steps(tracker, steps, failed)
     if traced.has_backward:
-        turns.passed_backward(tracker)
-    tracker.untimed_call = (function.name.decode(), scope) if taken.untimed else None
+        sampling.passed_backward(tracker)
+    tracker.untimed_call = (function.name.decode(), scope) if scope.untimed else None
     return outputs
 
 
@@ -109,15 +112,15 @@ def _call(
         return original(function, *tensors)
 
     first_record, off = _core.position(), untimed.issuperset(marked.sessions)
-    if tracker.gpu_pen and traced.is_compiled and not off:
+    if tracker.sees_gpus and traced.is_compiled and not off:
         batch_copies.wait_for([tensors[i] for i in traced.batch_arguments], marked.sessions[0])
     elif marked.on_host and not off:
         batch_copies.begin_in_graph(tracker)
     token = tracker.off_token if off else tracker.token
     arguments = (function, marked.functions[-1], [*tensors, token], in_original_names)
     try:
-        if tracker.gpu_pen:
-            with tracker.gpu_pen.lending(marked.homes, off):
+        if tracker.sees_gpus:
+            with tracker.assigning(marked.homes, off):
                 outputs = with_fresh_tracker(private_tf.execute_instead, *arguments)
         else:
             outputs = with_fresh_tracker(private_tf.execute_instead, *arguments)
@@ -159,10 +162,12 @@ def _marked_for(
     elif untimed:
         positions = locate(stack)
     called = [s for s in traced.called if not (s.stopped or s in untimed)]
-    involved = tuple(dict.fromkeys([*(track.session for track in positions), *called]))
+    involved: tuple[Any, ...] = tuple(
+        dict.fromkeys([*(each.session for each in positions), *called])
+    )
     if not involved:
         return None
-    homes = {t: gpus.home_of(t) for s in involved for t in s.tracks} if tracker.gpu_pen else {}
+    homes = {r: gpus.home_of(r) for s in involved for r in s.replicas} if tracker.sees_gpus else {}
     copied_by_graph = (
         traced.batch_arguments if any(homes.values()) and not traced.is_compiled else ()
     )
@@ -172,8 +177,8 @@ def _marked_for(
         on_host,
         *homes.values(),
         *(
-            (track, at.owner and at.owner.kind, at.step is None, at.payer, at.branch, at.sealed)
-            for track, at in positions.items()
+            (at.owner and at.owner.kind, at.step is None, at.attribution)
+            for at in positions.values()
         ),
     )
     marked = traced.copies.get(key)
@@ -182,7 +187,7 @@ def _marked_for(
             marked = traced.copies.get(key) or _mark(
                 MarkedFunction(involved, homes, on_host), function, traced, stack
             )
-            traced.copies[key] = marked
+            traced.add_copy(key, marked)
     return marked
 
 
@@ -201,11 +206,11 @@ def _mark(
     except Exception as error:
         _give_up(marked, error)
     if marked.functions:
-        for track in (track for session in marked.sessions for track in session.tracks):
-            track.journal.signal(Signal.WARM_UP)
+        for replica in (replica for session in marked.sessions for replica in session.replicas):
+            replica.journal.signal(Signal.WARM_UP)
         for session in marked.sessions if traced.has_seeded_ops else ():
-            session.has_seeded_ops = True
-            if session.replaced_step_functions or traced.copies:
+            session.has_seeded_ops, session.can_measure_overhead = True, False
+            if session.renewed_step_functions or traced.copies:
                 session.complain(SEEDED_OPS_RESTART)
     return marked
 
@@ -213,8 +218,8 @@ def _mark(
 def _markers_fired(since: int, thread_id: int) -> set[Execution]:
     """Where some did. Every op of a twin that has an effect comes after its first marker."""
     records, _, lost = _core.read(since)
-    sources = records["execution"][records["thread_id"] == thread_id].tolist()
-    return set(EXECUTIONS if lost else map(EXECUTIONS.__getitem__, sources)) - {"eager"}
+    executions = records["execution"][records["thread_id"] == thread_id].tolist()
+    return set(EXECUTIONS if lost else map(EXECUTIONS.__getitem__, executions)) - {"eager"}
 
 
 def _only_fetched_a_batch(error: BaseException, stack: Stack) -> bool:
@@ -226,9 +231,9 @@ def _only_fetched_a_batch(error: BaseException, stack: Stack) -> bool:
 
 
 def _abort_steps_begun_in(marked: MarkedFunction, tracker: EagerTracker) -> None:
-    for track in (track for session in marked.sessions for track in session.tracks):
-        if track not in tracker.positions:  # the others end when the exception leaves them
-            track.journal.signal(Signal.ABORT, tracker.thread_id)
+    for replica in (replica for session in marked.sessions for replica in session.replicas):
+        if replica not in tracker.positions:  # the others end when the exception leaves them
+            replica.journal.signal(Signal.ABORT, tracker.thread_id)
 
 
 def _give_up(marked: MarkedFunction, error: BaseException) -> None:

@@ -11,8 +11,6 @@ import tensorflow as tf
 
 from layerclock import _core
 from layerclock._frameworks.tensorflow import private_tf
-from layerclock._frameworks.tensorflow.hooks.frames import Stack, nest
-from layerclock._frameworks.tensorflow.hooks.stamps import stamps_for_move
 from layerclock._frameworks.tensorflow.markers.analysis import Analysis
 from layerclock._frameworks.tensorflow.markers.batch_copies import await_batches
 from layerclock._frameworks.tensorflow.markers.control_edges import ControlEdges, GpuControlEdges
@@ -31,6 +29,8 @@ from layerclock._frameworks.tensorflow.markers.placement import place_markers
 from layerclock._frameworks.tensorflow.markers.replicas import replica_scope
 from layerclock._frameworks.tensorflow.markers.schedule import Segment, schedule
 from layerclock._frameworks.tensorflow.session import locate
+from layerclock._runtime.scopes import Stack, nest
+from layerclock._runtime.stamps import stamps_for_move
 
 _TOKEN = "layerclock_token"
 _TOKEN_TYPE = tf.int32.as_datatype_enum

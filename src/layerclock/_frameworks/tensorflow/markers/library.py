@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from layerclock._frameworks.tensorflow import private_tf
-from layerclock._frameworks.tensorflow.hooks.frames import Scope, Stack
 from layerclock._frameworks.tensorflow.hooks.trackers import Labels, labels_of
+from layerclock._runtime.scopes import Scope, Stack
 
 
 class Caller(NamedTuple):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from layerclock._frameworks.tensorflow.hooks.frames import Kind, Scope, Stack
 from layerclock._frameworks.tensorflow.markers.dataflow import Boundary, Node
+from layerclock._runtime.scopes import Kind, Scope, Stack
 
 
 @dataclass

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain
 
-from layerclock._frameworks.tensorflow.hooks.frames import Kind, Scope, Stack
-from layerclock._frameworks.tensorflow.hooks.stamps import stamps_for_move
 from layerclock._frameworks.tensorflow.markers.analysis import Analysis, in_dependency_order, origin
 from layerclock._frameworks.tensorflow.markers.dataflow import Boundary, Dataflow, Node, Value
 from layerclock._frameworks.tensorflow.markers.replicas import ReplicaOps, divide
-from layerclock._frameworks.tensorflow.session import Positions, locate, note_output, sessions
+from layerclock._frameworks.tensorflow.session import locate, sessions
+from layerclock._runtime.positions import Positions, note_output
+from layerclock._runtime.scopes import Kind, Scope, Stack
+from layerclock._runtime.stamps import stamps_for_move
 
 
 @dataclass(eq=False)
@@ -28,8 +29,8 @@ class Segment:
 
     def add_caveat(self, caveat: str) -> None:
         for position in self.positions.values():
-            if position.branch is not None:
-                position.branch.caveat = caveat
+            if position.attribution.row is not None:
+                position.attribution.row.caveat = caveat
 
 
 def schedule(
@@ -70,9 +71,7 @@ def _cut(
 ) -> list[Segment]:
     @cache
     def positions_at(stack: Stack) -> Positions:
-        return {
-            t: at for t, at in locate(stack).items() if replica_ops.replica in (None, t.replica)
-        }
+        return {r: at for r, at in locate(stack).items() if replica_ops.replica in (None, r.index)}
 
     segments = [Segment(positions_at(context))]
 
@@ -83,8 +82,8 @@ def _cut(
             segments.append(Segment(new))
         segments[-1].stamps += chain(*stamps.values())
         segments[-1].positions = new
-        if enters:
-            note_output(new, stack[-1])
+        if enters and (scope := stack[-1]).subject:
+            note_output(new, scope.subject(), scope.output_shape)
 
     if starts_with_data:
         move((*context, Scope(Kind.PHASE, phase="data")))

@@ -9,21 +9,23 @@ from typing import Any
 
 import tensorflow as tf
 
-from layerclock._frameworks.tensorflow import private_tf
+from layerclock._frameworks.tensorflow import anatomy, private_tf
 from layerclock._frameworks.tensorflow.gpus import Gpu
-from layerclock._frameworks.tensorflow.hooks.frames import Kind
 from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker
 from layerclock._frameworks.tensorflow.markers.batch_copies import is_copied
 from layerclock._frameworks.tensorflow.markers.dataflow import size_of
 from layerclock._frameworks.tensorflow.markers.library import FunctionLibrary, flag
-from layerclock._frameworks.tensorflow.session import Session, Track, guarded, sessions
+from layerclock._frameworks.tensorflow.session import TensorFlowSession, sessions
 from layerclock._model.records import Signal
+from layerclock._runtime.registry import guarded
+from layerclock._runtime.scopes import Kind
+from layerclock._runtime.session import Replica
 
 
 @dataclass(eq=False)
 class MarkedFunction:
-    sessions: tuple[Session, ...]
-    homes: dict[Track, Gpu | None]  # empty on a machine without a GPU
+    sessions: tuple[TensorFlowSession, ...]
+    homes: dict[Replica, Gpu | None]  # empty on a machine without a GPU
     on_host: tuple[int, ...]  # the positions of the arguments that its graph copies to a GPU
     functions: Sequence[Any] = ()  # its callees, then itself; none where the original must run
     has_run: bool = False
@@ -53,8 +55,19 @@ class TracedFunction:
             if is_copied(tensor.dtype, size_of(tensor))
         ]
         self.copies: dict[Hashable, MarkedFunction] = {}
-        self.called: tuple[Session, ...] = ()
-        self.checked: Session | None = None  # the newest when `called` was worked out
+        self.called: tuple[TensorFlowSession, ...] = ()
+        self.checked = -1  # the `changes` of the registry when `called` was worked out
+
+    def add_copy(self, key: Hashable, marked: MarkedFunction) -> None:
+        self.copies[key] = marked
+        for session in marked.sessions:
+            session.traced_functions.add(self)
+
+    def forget(self, session: TensorFlowSession) -> None:
+        """Free the copies that were marked for it."""
+        copies, self.called = list(self.copies.items()), ()
+        self.copies = {key: marked for key, marked in copies if session not in marked.sessions}
+        self.checked = -1
 
 
 _by_graph: weakref.WeakKeyDictionary[Any, dict[bytes, TracedFunction]] = weakref.WeakKeyDictionary()
@@ -62,16 +75,6 @@ _by_graph: weakref.WeakKeyDictionary[Any, dict[bytes, TracedFunction]] = weakref
 
 def clear() -> None:
     _by_graph.clear()
-
-
-def discard(session: Session) -> None:
-    """Free the twins that were woven for `session`."""
-    for functions in list(_by_graph.values()):
-        for traced in list(functions.values()):
-            copies, traced.checked, traced.called = list(traced.copies.items()), None, ()
-            traced.copies = {
-                key: marked for key, marked in copies if session not in marked.sessions
-            }
 
 
 @guarded
@@ -87,13 +90,15 @@ def traced_function_of(
     if traced is None:
         traced = functions[function.name] = TracedFunction(function)
         untimed = (s for scope in tracker.group.stack for s in scope.untimed)
-        for track in (*tracker.positions, *(session.tracks[0] for session in untimed)):
-            track.journal.signal(Signal.WARM_UP)  # it has most likely just been traced
-    if traced.checked is not (newest := next(reversed(sessions.values()), None)):
-        traced.checked = newest
+        for replica in (*tracker.positions, *(session.replicas[0] for session in untimed)):
+            replica.journal.signal(Signal.WARM_UP)  # it has most likely just been traced
+    if traced.checked != sessions.changes:
+        traced.checked = sessions.changes
         traced.called = tuple(s for model, s in list(sessions.items()) if model in traced.layers)
-        if not any(at.layers for at in tracker.positions.values()):  # else a row has its time
-            _complain_if_stale(graph, tensors, traced)
+        for session in traced.called:
+            session.traced_functions.add(traced)
+        if not any(at.attribution.payer.layers for at in tracker.positions.values()):
+            _complain_if_stale(graph, tensors, traced)  # else a row has its time
     return traced if traced.has_labels else None
 
 
@@ -104,7 +109,9 @@ def _complain_if_stale(graph: Any, tensors: Sequence[Any], traced: TracedFunctio
         if (
             private_tf.traced_before(graph, session.trace_count)
             and traced.layers.isdisjoint(map(id, session.tree.members()))
-            and not handles.isdisjoint(map(id, private_tf.handles_of(session.weights())))
+            and not handles.isdisjoint(
+                map(id, private_tf.handles_of(anatomy.weights_of(session.model())))
+            )
         ):
             session.complain(
                 f"The tf.function {graph.name!r} was traced before instrument(), so the layers in "

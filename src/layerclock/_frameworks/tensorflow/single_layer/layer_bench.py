@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from layerclock._errors import LayerclockError
-from layerclock._frameworks.tensorflow import adapter
+from layerclock._frameworks.tensorflow import anatomy
 from layerclock._frameworks.tensorflow.isolated_run import (
     IsolatedRun,
     require_eager,
@@ -50,7 +50,7 @@ class LayerBench:
         self._input_dtype = dtype if policy is None else None
         keeps_dtype = policy is None or policy == layer.dtype_policy.name
         undo.enter_context(restoring_random_state())
-        if adapter.is_built(layer) and keeps_dtype and not changes and self._try(undo, layer):
+        if anatomy.is_built(layer) and keeps_dtype and not changes and self._try(undo, layer):
             return
         with layer_copy.using_policy(layer, None if keeps_dtype else policy):
             self._start(undo, layer_copy.remade(layer, changes, keeps_dtype))

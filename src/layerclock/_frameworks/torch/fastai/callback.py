@@ -10,12 +10,16 @@ from typing import Any
 import torch
 from fastai.callback.core import Callback
 
+from layerclock._analysis.lifecycle_recorder import LifecycleRecorder
 from layerclock._errors import LayerclockError, log
-from layerclock._frameworks.torch import adapter
-from layerclock._frameworks.torch.walker import Session, Walker, sessions
-from layerclock._model.lifecycle import FASTAI_SPANS, LifecycleRecorder, Stats
+from layerclock._frameworks.torch.framework import FRAMEWORK as PYTORCH
+from layerclock._frameworks.torch.session import TorchSession, sessions
+from layerclock._frameworks.torch.tracker import thread
+from layerclock._model.lifecycle import FASTAI_SPANS, Stats
 from layerclock._model.profile import Profile
 from layerclock._model.records import Mode, Phase
+from layerclock._runtime.eager import OpenScope
+from layerclock._runtime.scopes import Kind, Scope
 from layerclock._runtime.selection import Selection
 
 
@@ -57,7 +61,8 @@ class ProfileCallback(_Unsaved):
         self._spans = LifecycleRecorder(spans=FASTAI_SPANS)
         self._early = _Early(self)
         self._model: Any = None
-        self._walker: Walker | None = None
+        self._run: OpenScope | None = None  # of the batch under way
+        self._phase: OpenScope | None = None
         self._begun: dict[str, float] = {}  # the spans that count only if training follows
         self._fitting = False
         self._loop = ""  # "train" or "valid", within a fit
@@ -68,7 +73,7 @@ class ProfileCallback(_Unsaved):
         """The table of layers and phases, as from `layerclock.report`."""
         if self._model is None:
             raise LayerclockError("No step has been timed. Fit the learner first.")
-        return adapter.report(self._model, None)
+        return PYTORCH.report(self._model, None)
 
     def print_stats(self, name: str | None = None) -> None:
         """Print a line for one span, or for all."""
@@ -140,7 +145,7 @@ class ProfileCallback(_Unsaved):
     def _mode(self) -> Mode:
         return "train" if self._loop == "train" else "test"
 
-    def _session(self) -> Session | None:
+    def _session(self) -> TorchSession | None:
         return sessions.get(id(self._model))
 
     def _begin_fit(self) -> None:
@@ -151,8 +156,8 @@ class ProfileCallback(_Unsaved):
             self.learn.add_cb(self._early)
         try:
             if self._session() is None:
-                adapter.instrument(self._model, self._selection)
-            adapter.session_of(self._model).journal.lifecycle = self._spans
+                PYTORCH.instrument(self._model, self._selection)
+            sessions[id(self._model)].journal.lifecycle = self._spans
         except LayerclockError as error:
             log.warning("layerclock: the layers are not timed. %s", error)
         if self.reset:
@@ -167,13 +172,14 @@ class ProfileCallback(_Unsaved):
         """A step starts with the wait for its batch."""
         self._end_step(failed=True)
         if self._loop and (session := self._session()):
-            self._walker = session.walker()
-            self._walker.begin_run(self._mode, "data", has_own_phases=False)
+            self._run = thread.tracker.begin(Scope(Kind.RUN, session.model, self._mode), [session])
+            OpenScope(thread.tracker, Scope(Kind.STEP, session.model))
+            self._move("data")
 
     def _end_step(self, failed: bool) -> None:
-        walker, self._walker, self._batch_ended = self._walker, None, None
-        if walker is not None:
-            walker.end_run(self._mode, failed)
+        run, self._run, self._phase, self._batch_ended = self._run, None, None, None
+        if run is not None:
+            run.close(failed)
 
     def _stop(self) -> None:
         self._end_step(failed=True)
@@ -190,8 +196,10 @@ class ProfileCallback(_Unsaved):
             self._move("other")
 
     def _move(self, phase: Phase) -> None:
-        if self._walker is not None and self._walker.spot is not None:
-            self._walker.move(self._walker.session.top.in_phase(phase))
+        if self._phase is not None:
+            self._phase.close()
+        is_open = self._run in thread.tracker.open_scopes and phase != "other"
+        self._phase = OpenScope(thread.tracker, Scope(Kind.PHASE, phase=phase)) if is_open else None
 
 
 class _Early(_Unsaved):

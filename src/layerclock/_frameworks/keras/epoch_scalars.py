@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 
-import tensorflow as tf
-
-from layerclock._errors import LayerclockError, log
+from layerclock._errors import log
+from layerclock._frameworks.protocol import WriteScalars
 from layerclock._model.profile import Profile, Timing
 
 
@@ -18,14 +17,8 @@ class EpochScalars:
         self._folder = os.fspath(folder)
         self._written: dict[str, Timing] = {}
 
-    def begin(self) -> None:
-        self._written = {}
-        try:
-            self._writer = tf.summary.create_file_writer(self._folder)
-        except tf.errors.OpError as error:
-            raise LayerclockError(
-                f"log_dir={self._folder!r} cannot be written to. Name a folder that can."
-            ) from error
+    def begin(self, open_summaries: Callable[[str], WriteScalars]) -> None:
+        self._written, self._write_scalars = {}, open_summaries(self._folder)
 
     def write(self, profile_so_far: Callable[[], Profile | None], epoch: int) -> None:
         try:
@@ -38,16 +31,12 @@ class EpochScalars:
             )
 
     def _write(self, timings: dict[str, Timing], epoch: int) -> None:
-        # `tf.summary.scalar` would need TensorBoard installed here, and would rewrite the names.
-        metadata = tf.compat.v1.SummaryMetadata(summary_description="Milliseconds a step")
-        metadata.plugin_data.plugin_name = "scalars"
-        with self._writer.as_default(), tf.summary.record_if(True), tf.device("CPU"):
-            for tag, timing in timings.items():
-                earlier = self._written.get(tag)
-                if steps := timing.count - (earlier.count if earlier else 0):
-                    seconds = timing.total - (earlier.total if earlier else 0.0)
-                    tf.summary.write(tag, tf.constant(1e3 * seconds / steps), epoch, metadata)
-        self._writer.flush()
+        means = {}
+        for tag, timing in timings.items():
+            earlier = self._written.get(tag)
+            if steps := timing.count - (earlier.count if earlier else 0):
+                means[tag] = 1e3 * (timing.total - (earlier.total if earlier else 0.0)) / steps
+        self._write_scalars(means, epoch)
         self._written = timings
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from layerclock._errors import log, unsupported_versions
 from layerclock._frameworks.patching import AfterImport, Function, patch
-from layerclock._frameworks.torch.walker import sessions
+from layerclock._frameworks.torch.session import sessions
 from layerclock._frameworks.versions import check_concrete
 
 _MODULE, _ENTRY = "concrete.ml.torch.compile", "_compile_torch_or_onnx_model"

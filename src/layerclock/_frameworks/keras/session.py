@@ -1,0 +1,44 @@
+"""What is kept of an instrumented Keras model, besides what the runtime keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any, TypeAlias
+
+from layerclock._frameworks.keras import libraries
+from layerclock._frameworks.versions import keras_caveats
+from layerclock._model.records import Mode
+from layerclock._runtime.layer_tree import Anatomy
+from layerclock._runtime.selection import Selection
+from layerclock._runtime.session import Session
+
+
+class KerasSession(Session):
+    def __init__(self, model: Any, selection: Selection, anatomy: Anatomy) -> None:
+        super().__init__(model, selection, anatomy)
+        self.fitting = self.validating = self.in_callbacks = False
+        self.steps_per_execution = libraries.steps_per_execution(model)
+        self.epoch_callback_seconds = 0.0  # of the begin event of the epoch under way
+        # The batches under way: when each began, its begin event's seconds, and if it is of a fit.
+        self.batches: dict[Mode, tuple[float, float, bool]] = {}
+
+    def caveats(self) -> list[str]:
+        return keras_caveats(library.module) if (library := libraries.of(self.model())) else []
+
+    def begin_fit(self) -> None:
+        self.fitting = True
+        self.journal.lifecycle.begin("fit")
+
+    def join_batch(self) -> None:
+        """For a model that is instrumented when a batch of a `fit` has already begun."""
+        self.fitting = True
+        self.batches["train"] = (perf_counter(), 0.0, True)
+
+    def end_fit(self) -> None:
+        self.fitting = self.validating = False
+        self.batches.clear()
+        self.journal.lifecycle.end("fit")
+
+
+Sessions: TypeAlias = Mapping[int, KerasSession]

@@ -1,0 +1,82 @@
+"""The `Framework` of Keras, `tf_keras` and `tf.Module` on TensorFlow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from layerclock._frameworks.keras import libraries
+from layerclock._frameworks.protocol import Framework
+from layerclock._frameworks.tensorflow import (
+    anatomy,
+    diagnosis,
+    instrumenting,
+    private_tf,
+    summaries,
+)
+from layerclock._frameworks.tensorflow.hooks import scopes, stages
+from layerclock._frameworks.tensorflow.session import TensorFlowSession, sessions
+from layerclock._frameworks.tensorflow.single_layer.runner import Runner
+from layerclock._microbench.runner import LayerRunner
+from layerclock._model.ops import Ops
+from layerclock._model.profile import Profile
+from layerclock._model.records import Mode
+from layerclock._runtime.scopes import Kind, Scope
+from layerclock._runtime.selection import Selection
+
+_LIBRARIES = {
+    "keras": "layerclock._frameworks.keras.private_keras",
+    "tf_keras": "layerclock._frameworks.tensorflow.private_tf_keras",
+}
+
+
+class TensorFlow(Framework):
+    sessions = sessions
+    mark = staticmethod(stages.mark)
+    open_summaries = staticmethod(summaries.open_folder)
+    records_gradients = staticmethod(private_tf.tape_is_active)
+
+    def instrument(self, model: Any, selection: Selection) -> None:
+        instrumenting.start(_checked_session(model, selection))
+
+    def report(self, model: Any, mode: Mode | None) -> Profile:
+        return sessions.session_of(model, model.name).report(mode)
+
+    def reset(self, model: Any) -> None:
+        sessions.session_of(model, model.name).clear()
+
+    def remove(self, model: Any) -> None:
+        instrumenting.stop(model)
+
+    def find_libraries(self) -> None:
+        libraries.refresh(_LIBRARIES)
+
+    def check(self, model: Any, selection: Selection) -> None:
+        _checked_session(model, selection)
+
+    def enter(self, scope: Scope) -> AbstractContextManager[object]:
+        return scopes.Region(scope) if scope.kind is Kind.REGION else scopes.StepStart(scope)
+
+    def diagnose(self) -> Iterator[tuple[str, str]]:
+        return diagnosis.lines(self)
+
+    def ops(self, *arguments: Any) -> Ops:
+        from layerclock._frameworks.tensorflow.op_traces import model_ops  # and XLA's protobufs
+
+        return model_ops.ops(*arguments)
+
+    def layer_runner(self, purpose: str) -> LayerRunner:
+        return Runner()
+
+
+def _checked_session(model: Any, selection: Selection) -> TensorFlowSession:
+    if anatomy.is_plain_module(model) and not callable(model):
+        raise TypeError(
+            f"{type(model).__name__} has no __call__ method, so layerclock cannot tell where its "
+            "steps begin. Add one that runs the forward pass."
+        )
+    return instrumenting.new_session(model, selection)
+
+
+FRAMEWORK = TensorFlow()

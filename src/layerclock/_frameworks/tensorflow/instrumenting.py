@@ -1,0 +1,58 @@
+"""Start and stop following a model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from layerclock._errors import log
+from layerclock._frameworks.keras import libraries, step_functions
+from layerclock._frameworks.tensorflow import anatomy, gpus
+from layerclock._frameworks.tensorflow.hooks import (
+    gradient_hooks,
+    keras_hooks,
+    module_hooks,
+    op_labels,
+    phase_hooks,
+    replica_hooks,
+)
+from layerclock._frameworks.tensorflow.markers import function_calls
+from layerclock._frameworks.tensorflow.op import op_library
+from layerclock._frameworks.tensorflow.session import TensorFlowSession, sessions
+from layerclock._runtime.selection import Selection
+
+_HOOKS = (gradient_hooks, module_hooks, op_labels, phase_hooks, replica_hooks, function_calls)
+
+
+def new_session(model: Any, selection: Selection) -> TensorFlowSession:
+    """Better an error before training starts than wrong figures, or none, after it."""
+    gpus.check()
+    op_library.load()
+    session = TensorFlowSession(model, selection)
+    session.check_patterns()
+    return session
+
+
+def install_hooks(session: TensorFlowSession) -> None:
+    for hooks in _HOOKS:
+        sessions.install(hooks.install)
+    for library in libraries.known:
+        sessions.install(keras_hooks.install, library)
+    if anatomy.is_plain_module(session.model()):
+        module_hooks.hook_modules_of(session)
+
+
+def start(session: TensorFlowSession) -> None:
+    with sessions.adding(session) as previous:
+        if previous is None:
+            install_hooks(session)
+            session.renewed_step_functions = step_functions.renew(session.model())
+        else:
+            session.renewed_step_functions = previous.has_seeded_ops
+            session.fitting = previous.fitting
+
+
+def stop(model: Any) -> None:
+    if session := sessions.remove(id(model)):
+        step_functions.restore(model)
+        if session.has_seeded_ops:
+            log.warning("layerclock: %s", function_calls.SEEDED_OPS_RESTART)

@@ -1,0 +1,140 @@
+"""Decide which layers and phase are charged inside each scope. This is the one rule for that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from layerclock._analysis.journal import Journal
+from layerclock._model.records import Payer, Phase, Shape
+from layerclock._runtime.layer_tree import LayerNode, LayerTree
+
+# A phase that starts inside one of these takes over. Inside any other, the outer one pays.
+_YIELDING_PHASES = ("other", "backward", "optimizer")
+
+
+class Attribution:
+    """A node of one model's call tree. It caches its children, since steps repeat their calls.
+
+    Each `in_` method returns the node for that scope, or this one if the scope changes nothing.
+    """
+
+    def __init__(self, tree: LayerTree, journal: Journal, payer: Payer) -> None:
+        self._tree, self._journal = tree, journal
+        self.payer = payer
+        self.caller: LayerNode | None = None  # the innermost of the model's layers, timed or not
+        self.row: LayerNode | None = None  # the same, or a region or a stage within it
+        self.sealed = False  # whatever is called from here is this node's own work
+        self.stamp = self._stamp_of(payer)
+        self.cached_moves: dict[int, Any] = {}  # for `ThreadTracker`
+        self._parent: Attribution | None = None
+        self._entered_by: Callable[[Attribution], Attribution] = lambda same: same
+        self._is_stage = False
+        self._children: dict[Hashable, Attribution] = {}
+
+    def in_layer(self, layer: Any) -> Attribution:
+        """A layer that the model does not hold is its caller's work."""
+        known = self._children.get(id(layer))
+        if known and known.caller and known.caller.layer() is layer:
+            return known
+        caller = self.caller or self._tree.root
+        if self.sealed or (node := self._tree.find(layer, caller)) is None:
+            return self
+        if self.row is not None and self.row is not self.caller:
+            self.row.caveat = "includes the layers that are called in it"
+        payer = self.payer
+        reached = (each.number for each in node.reached_from(caller) if each.timed)
+        layers = (*payer.layers, *(number for number in reached if number not in payer.layers))
+        phase = payer.phase if self.caller else payer.layers_pass
+        child = self._child(
+            lambda outer: outer.in_layer(node.layer()), phase=phase, layers=layers, in_model=True
+        )
+        child.caller, child.row, child.sealed = node, node, node.is_leaf
+        self._children[id(layer)] = child
+        return child
+
+    def in_layer_on_demand(self, layer: Any) -> Attribution:
+        """The gradient that set off a recomputation does not pay for its neighbours."""
+        node = self._tree.node_of(layer)
+        if self.sealed or node is None or self.caller in (None, *node.ancestors()):
+            return self.in_layer(layer)
+        return self._lineage()[-1].in_phase("backward").in_layer(layer)
+
+    def in_region(self, name: str) -> Attribution:
+        return self if self.sealed else self._in_row(self._tree.region(name, self.row))
+
+    def in_stage(self, name: str) -> Attribution:
+        """A stage is a region that ends the stage before it, and is timed only if its layer is."""
+        if self.caller is None or not (self.caller.timed or self.caller is self._tree.root):
+            return self
+        outer = self._parent if self._is_stage and self._parent else self
+        return self if self.sealed else outer._in_row(self._tree.region(name, outer.row), True)
+
+    def in_phase(self, phase: Phase) -> Attribution:
+        if phase not in self._children:
+            self._children.setdefault(phase, self if self.sealed else self._with_phase(phase))
+        return self._children[phase]
+
+    def as_a_whole(self) -> Attribution:
+        """For code whose parts cannot be told apart."""
+        if None not in self._children:
+            child = self._child(Attribution.as_a_whole)
+            child.sealed = True
+            self._children.setdefault(None, child)
+        return self._children[None]
+
+    def mirrored(self, start: Attribution) -> Attribution:
+        """Who pays for the gradients of this node's work, in a backward pass begun at `start`.
+
+        That is the same scopes, entered again from there.
+        """
+        if start not in self._children:
+            mirror = start
+            if self._parent and not start.sealed and self not in start._lineage():
+                mirror = self._entered_by(self._parent.mirrored(start))
+            self._children.setdefault(start, mirror)
+        return self._children[start]
+
+    def stamp_on_entry(self, is_call: bool, batch_shape: Shape | None) -> tuple[int, int, int]:
+        """The first stamp of a scope also counts a row's call, and gives the shape of a batch."""
+        starts_call = is_call and bool(self.row and self.row.timed) and not self.payer.backward
+        return self._stamp_of(self.payer._replace(starts_call=starts_call, batch_shape=batch_shape))
+
+    def _in_row(self, row: LayerNode, is_stage: bool = False) -> Attribution:
+        if (row, is_stage) not in self._children:
+            layers = (*self.payer.layers, row.number)
+            child = self._child(lambda outer: outer._in_row(row, is_stage), layers=layers)
+            child.row, child._is_stage = row, is_stage
+            self._children.setdefault((row, is_stage), child)
+        return self._children[row, is_stage]
+
+    def _with_phase(self, phase: Phase) -> Attribution:
+        payer, changes, seals = self.payer, dict[str, Any](), False
+        if phase == "reduce":  # waiting for other replicas is no layer's cost
+            changes, seals = {"phase": phase, "layers": ()}, True
+        elif phase == "data" and not (payer.backward or (self.caller and self.caller.parent)):
+            changes = {"phase": phase}  # the model's own call and the loss convert NumPy arguments
+        elif self.caller is not None:
+            # What a layer does itself stays its own, even a gradient that it takes in its call.
+            seals = phase == "backward" and not payer.backward
+        else:
+            changes = {"backward": payer.backward or phase == "backward"}
+            changes["phase"] = phase if payer.phase in _YIELDING_PHASES else payer.phase
+        if not seals and payer._replace(**changes) == payer:
+            return self
+        child = self._child(lambda outer: outer.in_phase(phase), **changes)
+        child.sealed = seals
+        return child
+
+    def _child(self, entered_by: Callable[[Any], Attribution], **changes: Any) -> Attribution:
+        child = Attribution(self._tree, self._journal, self.payer._replace(**changes))
+        child.caller, child.row = self.caller, self.row
+        child._parent, child._entered_by = self, entered_by
+        return child
+
+    def _lineage(self) -> list[Attribution]:
+        """This node and its ancestors, the root last."""
+        return [self, *(self._parent._lineage() if self._parent else ())]
+
+    def _stamp_of(self, payer: Payer) -> tuple[int, int, int]:
+        return self._journal.channel, self._journal.number(payer), 0

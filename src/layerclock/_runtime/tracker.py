@@ -1,0 +1,123 @@
+"""Follow one thread through the steps of all models, and write a record at each move."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+from layerclock import _core
+from layerclock._analysis.collector import collector
+from layerclock._runtime.attribution import Attribution
+from layerclock._runtime.positions import Position, Positions
+from layerclock._runtime.registry import guarded, stop_timing
+from layerclock._runtime.scopes import Kind, Scope
+from layerclock._runtime.session import Replica, Session
+from layerclock._runtime.stamps import Stamps, stamps_for_move
+from layerclock._runtime.streams import SharedStream
+
+
+class LayerMove(NamedTuple):
+    """Into a layer, and back out of it."""
+
+    layer: weakref.ref[Any]
+    attribution: Attribution
+    entering: Stamps
+    leaving: Stamps
+
+
+class ThreadTracker:
+    """For code that runs op by op. A framework adds how to find its GPUs in a subclass."""
+
+    def __init__(self) -> None:
+        self.thread_id = collector.new_thread_id()
+        self.positions: Positions = {}
+        self.gpus: dict[Replica, Any] = {}  # where their next markers go; replaced, never changed
+        self.skipping: weakref.WeakSet[Session] = weakref.WeakSet()  # their last call is untimed
+        self.last_model: weakref.ref[Any] | None = None
+        self._held: set[SharedStream] = set()
+
+    def leaves_out(self, session: Session) -> bool:
+        """Whether the thread is in a step of this model that `every` does not time."""
+        return False
+
+    def stream_of(self, replica: Replica) -> SharedStream | None:
+        """None where the replica runs on the CPU."""
+        return None
+
+    @guarded
+    def move_to(self, new: Positions, entered: Scope | None = None, failed: bool = False) -> None:
+        stamps: Stamps = {}
+        try:
+            stamps = stamps_for_move(self.positions, new, entered, failed)
+        finally:
+            self.record(new, stamps)
+
+    def record(self, new: Positions, stamps: Stamps) -> None:
+        """Make a move whose stamps are known."""
+        self.positions = new
+        try:
+            if self.gpus:
+                self._record_on_gpus(stamps)
+            else:
+                for own in stamps.values():
+                    _core.write(own, self.thread_id)
+        except Exception as error:
+            stop_timing(error)
+
+    def enter_known_layer(self, layer: Any) -> LayerMove | None:
+        """Repeat a move that `remember_layer` has seen, or return None if there is none.
+
+        Most moves are of this kind, and each kernel leaves the interpreter's caches cold.
+        """
+        if len(self.positions) != 1:
+            return None
+        (outer,) = self.positions.values()
+        move: LayerMove | None = outer.attribution.cached_moves.get(id(layer))
+        if move is None or move.layer() is not layer:
+            return None
+        inner = Position(outer.replica, move.attribution, outer.owner, outer.step)
+        self.record({outer.replica: inner}, move.entering)
+        return move
+
+    def remember_layer(self, outer: Positions, scope: Scope) -> None:
+        """`scope` has just been entered. Only inside a model is the move the same in every step."""
+        inner = self.positions
+        if len(outer) == 1 and outer.keys() == inner.keys() and scope.subject:
+            (before,), (after,) = outer.values(), inner.values()
+            if before.attribution.caller and after.innermost is scope and scope.kind is Kind.LAYER:
+                stamps = stamps_for_move(outer, inner, scope), stamps_for_move(inner, outer)
+                move = LayerMove(scope.subject, after.attribution, *stamps)
+                before.attribution.cached_moves[id(scope.subject())] = move
+
+    def follow_to_gpu(self, gpu: Any) -> None:
+        """The next marker closes work that ran there. Replicas keep to their own devices."""
+        alone = (each for each in self.positions if len(each.session.replicas) == 1)
+        if moved := {each: gpu for each in alone if self.gpus.get(each) != gpu}:
+            self.gpus = self.gpus | moved
+
+    @guarded
+    def collect_if_between_steps(self) -> None:
+        """Empty the recorder before it fills up, where that delays no step."""
+        if collector.is_due() and not any(at.in_step for at in self.positions.values()):
+            collector.collect_if_due()
+
+    def hold(self, stream: SharedStream) -> None:
+        """Until the thread has no step left on any GPU."""
+        if stream not in self._held:
+            self._held.add(stream)
+            stream.hold(self.thread_id)
+
+    def release_if_idle(self) -> None:
+        while self._held and not self.gpus:
+            self._held.pop().release(self.thread_id)
+
+    def _record_on_gpus(self, stamps: Stamps) -> None:
+        try:
+            for replica, own in stamps.items():
+                if stream := self.stream_of(replica) if replica in self.gpus else None:
+                    self.hold(stream)
+                _core.write(own, self.thread_id, stream.number if stream else 0)
+        finally:
+            if not self.gpus.keys() <= self.positions.keys():
+                self.gpus = {each: gpu for each, gpu in self.gpus.items() if each in self.positions}
+                self.release_if_idle()
