@@ -1,4 +1,4 @@
-"""What all tests share. Those here need TensorFlow, and those in a subfolder its own library."""
+"""What all tests share. Those in `frameworks/` are left out where their library is missing."""
 
 import ctypes
 import gc
@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -22,8 +21,15 @@ if _HIDES_GPUS:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 HAS_TENSORFLOW = find_spec("tensorflow") is not None
-_NEEDS = {"pytorch": "torch", "concrete_ml": "concrete"}
-collect_ignore = [folder for folder, library in _NEEDS.items() if find_spec(library) is None]
+_NEEDS = {
+    "keras": "tensorflow",
+    "tensorflow": "tensorflow",
+    "torch": "torch",
+    "concrete": "concrete",
+}
+collect_ignore = [
+    f"frameworks/{name}" for name, library in _NEEDS.items() if not find_spec(library)
+]
 
 if HAS_TENSORFLOW:
     import keras
@@ -38,8 +44,6 @@ if HAS_TENSORFLOW:
     layerclock._frameworks.dispatch.TENSORFLOW.load()
     op_library.load()  # in a first run this compiles it, with a message
     gc.freeze()  # so that each collection need not walk all of TensorFlow's modules
-else:
-    collect_ignore += [path.name for path in Path(__file__).parent.glob("test_*.py")]
 
 
 def pytest_pyfunc_call(pyfuncitem):

@@ -15,14 +15,14 @@ def run_pytorch(check: Check) -> None:
     from gpu_parts import torch_models
 
     torch_models.device_for(check)
-    _run(check, "tests/pytorch/test_torch_device.py")
+    _run(check, "tests/frameworks/torch/test_torch_device.py")
 
 
 def run_tensorflow(check: Check) -> None:
     from gpu_parts import tensorflow_planted
 
     tensorflow_planted.find_gpu(check)
-    _run(check, "tests/test_device.py")
+    _run(check, "tests/frameworks/tensorflow/test_device.py")
 
 
 def _run(check: Check, path: str) -> None:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from layerclock._frameworks.dispatch import TENSORFLOW, framework_for
 from layerclock._microbench import sweeping
 from layerclock._microbench.grid import Grid
-from layerclock._microbench.runner import LayerRunner
-from layerclock._microbench.settings import Settings, checked_budget
+from layerclock._microbench.rounds import checked_budget
+from layerclock._microbench.runner import LayerRunner, Settings
 from layerclock._model.ops import Ops
 from layerclock._model.profile import Row
 from layerclock._model.records import TENSORFLOW_EXECUTIONS, Execution

@@ -15,9 +15,9 @@ from tensorflow.python.framework import kernels
 
 import layerclock
 from layerclock import _core
+from layerclock._analysis.collector import collector
 from layerclock._frameworks.tensorflow.op import op_library
 from layerclock._frameworks.tensorflow.session import sessions
-from layerclock._runtime import streams
 
 Y = X[:, ::-1].copy()
 PRODUCTS = {"first": (1, 1), "block": (2, 4), "block/a": (1, 2), "block/b": (1, 2), "head": (1, 2)}
@@ -72,7 +72,7 @@ def closing_devices(model, step):
     found = {}
     for payer, stream in zip(records["code"][:-1], records["stream"][1:], strict=True):
         found.setdefault(describe(session, payer), set()).add(
-            streams.stream_names.get(stream, "CPU")
+            collector.stream_names.get(stream, "CPU")
         )
     return found
 

@@ -25,16 +25,15 @@ class Collector:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.position = 0  # of the first record that has not been collected
+        self.stream_names: dict[int, str] = {}  # the device of each stream that records name
         self._journals: weakref.WeakSet[Journal] = weakref.WeakSet()
         self._channels, self._thread_ids = itertools.count(1), itertools.count()
         self._stuck_at: int | None = None  # the position at which a wait was last given up
 
-    def new_channel(self) -> int:
-        return next(self._channels)
-
     def subscribe(self, journal: Journal) -> None:
         with self.lock:
             self.collect()  # so that it is not charged with records lost before its time
+            journal.channel = next(self._channels)
             self._journals.add(journal)
 
     def new_thread_id(self) -> int:
@@ -51,8 +50,8 @@ class Collector:
                     unserved[-1].take(records[stale:], 0 if stale else lost)
                     unserved.pop()
             finally:
-                for journal in unserved:  # after Ctrl-C
-                    journal.lose(len(records))
+                for journal in unserved:  # after Ctrl-C. No step may be read across the gap.
+                    journal.cutter.lose(len(records))
 
     def collect_all(self) -> bool:
         """Wait for the markers written so far, and return True if a GPU is stuck before one.

@@ -28,10 +28,6 @@ class Dropped:
     steps: Counter[Fault] = field(default_factory=Counter)
     stuck_seconds: float | None = None  # how long a GPU was waited for, if that was in vain
 
-    @property
-    def records(self) -> int:
-        return self.missing + self.spoilt
-
     def notes(self) -> Iterator[str]:
         if self.stuck_seconds is not None:
             yield (

@@ -14,7 +14,7 @@ Nanoseconds = NDArray[np.int64]
 
 
 class Intervals(NamedTuple):
-    """From `starts[i]` to `ends[i]`, placed on the host's clock, the time went to `sites[i]`."""
+    """From `starts[i]` to `ends[i]`, placed on the host's clock, the time went to `payers[i]`."""
 
     payers: NDArray[np.int32]
     executions: NDArray[np.int32]

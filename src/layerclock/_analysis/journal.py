@@ -26,11 +26,11 @@ class Journal:
         self._numbering = threading.RLock()  # not the collector's, which a report holds for long
         self.start = 0  # the position before which records do not count
         self._patterns = StepPatterns(self.payers)
-        self._cutter = StepCutter()
+        self.cutter = StepCutter()
         self._history = History()
         self.stopwatch = self._history.stopwatch
         self.warm_ups = 0  # those that Python has signalled
-        self.channel = collector.new_channel()
+        self.channel = 0  # its number in the records, which the collector hands out
         collector.subscribe(self)
 
     def number(self, payer: Payer) -> int:
@@ -52,8 +52,8 @@ class Journal:
         unreached = collector.collect_all()
         with collector.lock:
             history = copy.deepcopy(self._history)
-            history.add(self._cutter.waiting(), self._patterns, self.lifecycle)
-            history.dropped.missing = self._cutter.dropped
+            history.add(self.cutter.waiting(), self._patterns, self.lifecycle)
+            history.dropped.missing = self.cutter.dropped
             history.dropped.stuck_seconds = collector.stuck_seconds if unreached else None
             return history
 
@@ -61,28 +61,24 @@ class Journal:
         unreached = collector.collect_all()
         with collector.lock:
             # One of these may be the first step, and then the next is not.
-            self._history.add(self._cutter.waiting(), self._patterns, self.lifecycle)
+            self._history.add(self.cutter.waiting(), self._patterns, self.lifecycle)
             self._history.clear()
             self.batches.clear()
             self.lifecycle.clear()
-            self._cutter.forget_waiting()
+            self.cutter.forget_waiting()
             if unreached:  # they must not turn up once the GPU goes on
                 self.start = _core.position()
-                self._cutter.lose(0)
-            self._cutter.dropped = 0
+                self.cutter.lose(0)
+            self.cutter.dropped = 0
 
     def take(self, records: Records, lost: int) -> None:
         """Read this model's records among `records`, which follow a gap of `lost` records."""
         records = select(records, records["channel"] == self.channel)
-        if lost and (len(records) or self._cutter.busy):
-            self._cutter.lose(lost)
+        if lost and (len(records) or self.cutter.busy):
+            self.cutter.lose(lost)
             self.stopwatch.forget_running()
         if (is_stopwatch := records["code"] <= Signal.STOPWATCH_START).any():
             self.stopwatch.feed(select(records, is_stopwatch))
             records = select(records, ~is_stopwatch)
         if len(records):
-            self._history.add(self._cutter.feed(records), self._patterns, self.lifecycle)
-
-    def lose(self, count: int) -> None:
-        """These records will never come, so no step may be read across the gap."""
-        self._cutter.lose(count)
+            self._history.add(self.cutter.feed(records), self._patterns, self.lifecycle)

@@ -32,7 +32,7 @@ _Kind: TypeAlias = tuple[str, tuple[str, ...]]  # the type, and what it holds
 
 
 @dataclass
-class _Ledger:
+class _PassTimes:
     """One pass of one layer."""
 
     seconds: dict[int, Counter[_Kind]] = field(default_factory=lambda: defaultdict(Counter))
@@ -63,25 +63,25 @@ def assign(
     payers: Sequence[Payer],
     rows: Mapping[int, Row],
 ) -> list[LayerOps]:
-    """The ops of each of `rows`, which are keyed as in `Site.layers`, in the order given."""
+    """The ops of each of `rows`, which are keyed as in `Payer.layers`, in the order given."""
     runs = sorted(runs, key=_moment)
     moments = np.array(list(map(_moment, runs)), np.int64)
-    ledgers: dict[tuple[int, Phase], _Ledger] = defaultdict(_Ledger)
+    pass_times: dict[tuple[int, Phase], _PassTimes] = defaultdict(_PassTimes)
     for step, intervals in enumerate(steps):
         firsts = np.searchsorted(moments, intervals.host_starts).tolist()
         lasts = np.searchsorted(moments, intervals.host_ends).tolist()
         for index, payer in enumerate(payers[number] for number in intervals.payers.tolist()):
             if not payer.layers:
                 continue
-            ledger = ledgers[payer.layers[-1], payer.layers_pass]
-            ledger.whole[step] += int(intervals.lengths[index])
-            stay = int(intervals.host_starts[index]), int(intervals.host_ends[index])
-            inside = _within(runs[firsts[index] : lasts[index]], *stay)
+            times = pass_times[payer.layers[-1], payer.layers_pass]
+            times.whole[step] += int(intervals.lengths[index])
+            bounds = int(intervals.host_starts[index]), int(intervals.host_ends[index])
+            inside = _within(runs[firsts[index] : lasts[index]], *bounds)
             for run, nanoseconds in zip(inside, _apportion(inside), strict=True):
-                ledger.seconds[step][run.type, run.holds] += nanoseconds
-                ledger.names[run.type, run.holds][run.name] += 1
+                times.seconds[step][run.type, run.holds] += nanoseconds
+                times.names[run.type, run.holds][run.name] += 1
 
-    passes = {key: ledger.close() for key, ledger in ledgers.items()}
+    passes = {key: times.close() for key, times in pass_times.items()}
     return [
         LayerOps(
             row.path, row.type, passes.get((n, "forward")), passes.get((n, "backward")), row.note
@@ -96,7 +96,7 @@ def _moment(run: OpRun) -> int:
 
 
 def _within(runs: Sequence[OpRun], start: int, end: int) -> list[OpRun]:
-    """Cut the host's runs to a stay. A loop that holds the markers themselves is left out."""
+    """Cut the host's runs to an interval. A loop that holds the markers themselves is left out."""
     return [
         run._replace(start=max(run.start, start), end=min(run.end, end))
         if run.launched is None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
+from typing import Any
 
+from layerclock._analysis.collector import collector
 from layerclock._analysis.history import History, Series
 from layerclock._analysis.journal import Journal
 from layerclock._analysis.merging import straggler_of
@@ -13,15 +14,15 @@ from layerclock._analysis.overhead import Overhead
 from layerclock._analysis.spans import nested_spans
 from layerclock._analysis.totals import LEAD, Figure, Totals
 from layerclock._errors import LayerclockError
-from layerclock._model.profile import Event, Phases, Profile, Row, Timing
-from layerclock._model.records import MODES, PHASES, REGION, Clock, Mode, OutputShape, Phase
+from layerclock._model.profile import COLUMNS, Column, Event, Phases, Profile, Row, Timing
+from layerclock._model.records import MODES, PHASES, REGION, Clock, Mode, OutputShape
 
 
 @dataclass(frozen=True)
 class LayerFacts:
-    """What an adapter knows of a timed layer."""
+    """What the runtime knows of a timed layer."""
 
-    number: int  # as in `Site.layers`
+    number: int  # as in `Payer.layers`
     parent: int | None  # the nearest ancestor that is timed too
     name: str
     path: str
@@ -40,13 +41,12 @@ def take_snapshot(
     layers: Sequence[LayerFacts],
     notes: Sequence[str] = (),
     every: int = 1,
-    gpus: Mapping[int, str] = MappingProxyType({}),
     advice: str = "",
 ) -> Profile:
     """There is a journal for each replica. The first also holds what they have in common.
 
-    `gpus` names the device of each stream, and `devices` that of a replica that used none.
-    `advice` is for a model of which no step was timed.
+    `devices` names that of each replica, for one that used no GPU. `advice` is for a model of which
+    no step was timed.
     """
     histories = [journal.snapshot() for journal in journals]
     mode = _choose(histories[0], mode, model, notes or [advice])
@@ -65,7 +65,7 @@ def take_snapshot(
         timings = totals.statistics.timings()
 
         def device_of(stream: int) -> str:
-            return gpus.get(stream, "GPU") if stream and series.on_gpu else device
+            return collector.stream_names.get(stream, "GPU") if stream and series.on_gpu else device
 
         paths = {layer.number: layer.path for layer in layers}
         rows = [_row(layer, series, timings) for layer in _execution_order(layers, totals)]
@@ -96,7 +96,7 @@ def take_snapshot(
             ),
             overhead=overhead.ratio if overhead else None,
             warmup=series.warm_up.steps,
-            dropped=history.dropped.records,
+            dropped=history.dropped.missing + history.dropped.spoilt,
             notes=(*_series_notes(series, history, bool(layers)), *history.dropped.notes(), *notes),
             _outside=_outside(timings, host=False),
             _outside_host=_outside(timings, host=True),
@@ -152,12 +152,8 @@ def _series_notes(series: Series, history: History, has_layers: bool) -> Iterato
     for other in history.series.values():
         if other.mode == series.mode and other is not series:
             steps = other.timed.steps + other.warm_up.steps
-            place = (
-                ""
-                if other.on_gpu == series.on_gpu
-                else f" on the {'GPU' if other.on_gpu else 'CPU'}"
-            )
-            yield f"Steps that ran in {other.execution} mode{place} ({steps:,}) are not included."
+            device = f" on the {'GPU' if other.on_gpu else 'CPU'}" * (other.on_gpu != series.on_gpu)
+            yield f"Steps that ran in {other.execution} mode{device} ({steps:,}) are not included."
 
 
 def _execution_order(layers: Sequence[LayerFacts], totals: Totals) -> Iterator[LayerFacts]:
@@ -181,10 +177,12 @@ def _execution_order(layers: Sequence[LayerFacts], totals: Totals) -> Iterator[L
 def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) -> Row:
     on_gpu = series.on_gpu and layer.number in series.shown.gpu_layers
 
-    def timing(kind: str, phase: Phase | None, host: bool = False) -> Timing | None:
-        return timings.get(Figure(kind, phase, layer.number, host)) if on_gpu or not host else None
+    def timing(column: Column) -> Timing | None:
+        figure = Figure("self" if column.own else "layer", column.phase, layer.number, column.host)
+        return timings.get(figure) if on_gpu or not column.host else None
 
-    forward, backward = timing("layer", "forward"), timing("layer", "backward")
+    times: dict[str, Any] = {name: timing(c) for name, c in COLUMNS.items() if not c.heading}
+    forward, backward = times["forward"], times["backward"]
     calls = series.shown.calls[layer.number]
     if layer.caveat:
         note = layer.caveat
@@ -209,16 +207,7 @@ def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) ->
         params=layer.params,
         output_shape=layer.output_shape,
         calls=calls / forward.count if forward else 0.0,
-        forward=forward,
-        backward=backward,
-        forward_self=timing("self", "forward"),
-        backward_self=timing("self", "backward"),
-        forward_host=timing("layer", "forward", host=True),
-        backward_host=timing("layer", "backward", host=True),
         clock=_clock(on_gpu if forward else series.on_gpu),
         note=note,
-        _both=timing("layer", None),
-        _both_self=timing("self", None),
-        _both_host=timing("layer", None, host=True),
-        _both_self_host=timing("self", None, host=True),
+        **times,
     )

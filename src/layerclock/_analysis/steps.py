@@ -68,7 +68,7 @@ class StepCutter:
         self.dropped = 0
         self._finished: list[Step] = []
         self._threads: dict[int, _Thread] = {}
-        self._calls: dict[tuple[int, int], list[Step]] = {}  # by lane and tag, oldest first
+        self._calls: dict[tuple[int, int], list[Step]] = {}  # by thread and tag, oldest first
         self._waiting: dict[Step, tuple[int, int]] = {}  # the same calls, oldest first
         self._waiting_size = 0
         self._warm_ups: deque[int] = deque(maxlen=2**14)

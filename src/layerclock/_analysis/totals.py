@@ -40,7 +40,7 @@ def _figures_of(payer: Payer) -> list[Figure]:
 
 
 class StepPattern:
-    """How to add up a step that visits sites in a given order. Most steps of a model share one."""
+    """How to add up a step whose payers come in a given order. Most steps of a model share one."""
 
     def __init__(self, intervals: Intervals, all_payers: Sequence[Payer]) -> None:
         payers = [all_payers[index] for index in intervals.payers.tolist()]
@@ -71,7 +71,7 @@ class StepPattern:
         self.execution: Execution = EXECUTIONS[int(intervals.executions[witness])]
 
     def seconds(self, steps: Intervals) -> NDArray[np.float64]:
-        """A row for each of some steps that took this route, and a column for each figure."""
+        """A row for each of some steps of this pattern, and a column for each figure."""
         columns = [self._add_up(steps.lengths)]
         if self.streams:
             columns.append(self._add_up(steps.host_ends - steps.host_starts))
@@ -87,7 +87,7 @@ class StepPattern:
 
 
 class StepPatterns:
-    """The routes that were taken lately, since working one out takes longer than using it."""
+    """The patterns of recent steps, since working one out takes longer than using it."""
 
     _KEPT = 32
 
@@ -96,7 +96,7 @@ class StepPatterns:
         self._patterns: dict[bytes, StepPattern] = {}
 
     def of(self, steps: Intervals, bounds: Iterable[tuple[int, int]]) -> Iterator[StepPattern]:
-        """The route of each step, given where it starts and stops in `steps`."""
+        """The pattern of each step, given where it starts and stops in `steps`."""
         keys = np.column_stack([steps.payers, steps.streams, steps.executions])
         for start, stop in bounds:
             key = keys[start:stop].tobytes()

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 import layerclock
-from layerclock._cli import doctor, script
+from layerclock._cli import doctor, saved_model, script
 from layerclock._export import saving
 from layerclock._export.tables.lines import SORTS
 from layerclock._export.text import printable
@@ -72,12 +72,6 @@ def _compare(options: argparse.Namespace) -> int:
     return _FAILED_GATE if slower else 0
 
 
-def _model(options: argparse.Namespace) -> int:
-    from layerclock._cli import saved_model
-
-    return saved_model.run(options)
-
-
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
@@ -123,7 +117,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     run = command("run", script.run, "Run a script, and time the Keras models that it trains.")
-    model = command("model", _model, "Time a saved .keras model on generated input.")
+    model = command("model", saved_model.run, "Time a saved .keras model on generated input.")
     for timing in (run, model):
         add = timing.add_argument
         add(

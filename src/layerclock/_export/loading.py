@@ -11,7 +11,6 @@ from layerclock._export import schema
 from layerclock._model.profile import Profile
 
 MAX_BYTES = 512 * 2**20
-_SNIFF_BYTES = 4096
 _NOT_OURS = "is not a layerclock profile. Only a file saved as .json can be loaded."
 _SAVE_AGAIN = "Save the profile again."
 
@@ -28,7 +27,7 @@ def load(path: str | os.PathLike[str]) -> Profile:
     """Read a profile that was saved as `.json`. No framework is needed."""
     name = repr(os.fspath(path))
     try:
-        return _profile_in(_data_in(_text_of(path)))
+        return _profile_in(_data_in(path))
     except FileNotFoundError:
         raise _Missing(f"{name} does not exist. Check the path.") from None
     except OSError as error:
@@ -37,47 +36,28 @@ def load(path: str | os.PathLike[str]) -> Profile:
         raise LayerclockError(f"{name} {error}") from None
 
 
-def _text_of(path: str | os.PathLike[str]) -> str:
-    too_large = _Unreadable(f"is over {MAX_BYTES >> 20} MB, too large to be a layerclock profile.")
+def _data_in(path: str | os.PathLike[str]) -> Any:
     with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_size > MAX_BYTES:
-            raise too_large
-        start = file.read(_SNIFF_BYTES)
-        encoding = json.detect_encoding(start)  # which knows the byte-order marks
-        opening = start.decode(encoding, "replace").lstrip()
-        if not opening and len(start) < _SNIFF_BYTES:
-            raise _Unreadable(f"is empty. {_SAVE_AGAIN}")
-        if opening[:1] not in ("{", ""):
-            raise _Unreadable(_NOT_OURS)
-        content = start + file.read(MAX_BYTES)
-    if len(content) > MAX_BYTES:  # a pipe has no size
-        raise too_large
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise _Unreadable(f"is over {MAX_BYTES >> 20} MB, too large to be a layerclock profile.")
     try:
-        return content.decode(encoding)
+        return json.loads(content)
     except UnicodeDecodeError as error:
-        if error.end >= len(content):
-            raise _Unreadable(f"is cut short. {_SAVE_AGAIN}") from None
-        raise _Unreadable(f"is not UTF-8 at byte {error.start:,}. Save it as UTF-8.") from None
-
-
-def _data_in(text: str) -> Any:
-    if schema.FORMAT not in text:  # spares parsing somebody else's large file
         raise _Unreadable(
-            _NOT_OURS if len(text) > 40 or "}" in text else f"is cut short. {_SAVE_AGAIN}"
-        )
-    try:
-        return json.loads(text)
+            f"is not UTF-8 at byte {error.start:,}: it is cut short, in another encoding, or not a "
+            f"layerclock profile. {_SAVE_AGAIN}"
+        ) from None
     except json.JSONDecodeError as error:
-        if "}" not in text[error.pos :]:
-            raise _Unreadable(f"is cut short. {_SAVE_AGAIN}") from None
-        place = f"line {error.lineno}, column {error.colno}"
-        raise _Unreadable(f"is not valid JSON at {place}. {_SAVE_AGAIN}") from None
+        where = f"is not valid JSON at line {error.lineno}, column {error.colno}"
+        causes = f"{where}: it is cut short, damaged, or not a layerclock profile."
+        raise _Unreadable(f"{causes if content else 'is empty.'} {_SAVE_AGAIN}") from None
     except (RecursionError, ValueError):  # absurd nesting, or an absurd number
         raise _Unreadable(_NOT_OURS) from None
 
 
-def _profile_in(data: dict[str, Any]) -> Profile:
-    if data.get("format") != schema.FORMAT:
+def _profile_in(data: Any) -> Profile:
+    if not isinstance(data, dict) or data.get("format") != schema.FORMAT:
         raise _Unreadable(_NOT_OURS)
     version = data.get("version")
     if not isinstance(version, int | float) or isinstance(version, bool) or not version >= 1:

@@ -8,9 +8,10 @@ import html
 from collections.abc import Iterator
 from importlib import resources
 
+from layerclock._analysis.costs import Cost, children_of, share
 from layerclock._export.tables import prose, straggler
-from layerclock._export.tables.lines import Cost, Line, children_of, line_of, share
-from layerclock._export.text import dimensions, duration, in_unit, percent, printable, unit_for
+from layerclock._export.tables.lines import Cell, Line, cells_of, line_of
+from layerclock._export.text import dimensions, duration, percent, printable, unit_for
 from layerclock._export.trace import extent, steps_of
 from layerclock._model.profile import Profile, Row
 from layerclock._model.records import PASSES
@@ -116,6 +117,8 @@ def _layers(profile: Profile) -> Iterator[str]:
     unit_name, unit = unit_for(profile.step.median)
     children = children_of(profile.layers)
     lines = {row.path: line_of(row, "", own=False) for row in profile.layers}
+    figures = cells_of(list(lines.values()), profile, unit)
+    cells = dict(zip(lines, zip(*figures.values(), strict=True), strict=True))
     longest = max((line.weight() for line in lines.values()), default=0) or 1
     folded = len(profile.layers) > _OPEN_ROWS
 
@@ -127,13 +130,11 @@ def _layers(profile: Profile) -> Iterator[str]:
                 f'<tr data-level="{level}" data-path="{_text(row.path)}">'
                 f'<th scope="row" style="--level:{level}" title="{_text(row.path)}">'
                 f"{_name(row, parent, line, state)}</th>"
-                f"{''.join(_cells(row, line, profile, unit))}{_bars(line, longest)}</tr>"
+                f"{_facts(row)}{''.join(map(_number, cells[row.path]))}{_bars(line, longest)}</tr>"
             )
             yield from below(row.path, level + 1)
 
-    columns = ["Type", "Output", "Params", "Forward", "Backward", "Total"]
-    columns += ["Host"] * bool(profile.step_host)
-    columns += ["Bootstraps"] * (profile.bootstraps is not None) + ["Spread", "Share"]
+    columns = ["Type", "Output", "Params", *figures]
     yield (
         f"<section><h2>Layers <small>{len(profile.layers):,}</small>"
         '<label><input id="filter" type="search" placeholder="Filter" aria-label="Filter"></label>'
@@ -153,22 +154,16 @@ def _name(row: Row, parent: str, line: Line, state: str) -> str:
     return f"<button{state}>{name}</button>{note}" if state else name + note
 
 
-def _cells(row: Row, line: Line, profile: Profile, unit: float) -> Iterator[str]:
-    def number(value: float | None, shown: str) -> str:
-        return f'<td data-value="{-1 if value is None else value}">{_text(shown)}</td>'
-
+def _facts(row: Row) -> str:
     shape = row.output_shape
     several = shape and any(isinstance(each, tuple) for each in shape)
     output = "" if shape is None else f"{len(shape)} outputs" if several else dimensions(shape)  # type: ignore[arg-type]
-    yield f'<td class="word">{_text(row.type)}</td><td class="word">{_text(output)}</td>'
-    yield number(row.params, f"{row.params:,}" if row.params else "")
-    costs = [line.forward, line.backward, Cost.sum([line.forward, line.backward])]
-    for cost in costs + [line.host] * bool(profile.step_host):
-        yield number(cost.median, in_unit(cost.median, unit)) if cost else number(None, "-")
-    if profile.bootstraps is not None:
-        yield number(row.bootstraps, "-" if row.bootstraps is None else f"{row.bootstraps:,}")
-    yield number(line.spread, "" if line.spread is None else f"±{line.spread:.0%}")
-    yield number(line.weight(), percent(share(line.weight(), profile)) if line.weight() else "")
+    words = (f'<td class="word">{_text(each)}</td>' for each in (row.type, output))
+    return "".join(words) + _number(Cell(row.params, f"{row.params:,}" if row.params else ""))
+
+
+def _number(cell: Cell) -> str:
+    return f'<td data-value="{-1 if cell.value is None else cell.value}">{_text(cell.text)}</td>'
 
 
 def _bars(line: Line, longest: float) -> str:

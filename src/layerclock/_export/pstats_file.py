@@ -6,7 +6,7 @@ import marshal
 import math
 from typing import Any, TypeAlias
 
-from layerclock._export.tables.lines import children_of
+from layerclock._analysis.costs import children_of
 from layerclock._export.text import printable
 from layerclock._model.profile import Profile, Row
 from layerclock._model.records import PASSES, REGION

@@ -7,7 +7,6 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Collection
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +26,18 @@ _FORMATS: dict[str, Callable[[Profile], str | bytes]] = {
     ".trace.json": lambda profile: _json(trace.to_trace(profile)),
     ".json": lambda profile: _json(schema.to_data(profile)),
     ".html": page.to_html,
-    ".png": partial(chart.to_image, kind="png"),
-    ".svg": partial(chart.to_image, kind="svg"),
+    ".png": lambda profile: chart.chart_of(profile).image("png"),
+    ".svg": lambda profile: chart.chart_of(profile).image("svg"),
     ".prof": pstats_file.to_pstats,
-    ".csv": sheet.to_csv,
+    ".csv": lambda profile: sheet.sheet_of(profile).to_csv(),
 }
 
 
 _SWEEP_FORMATS: dict[str, Callable[[Sweep], str | bytes]] = {
     ".json": lambda sweep: _json(sweep_sheet.to_data(sweep)),
-    ".csv": sweep_sheet.to_csv,
-    ".png": partial(sweep_chart.to_image, kind="png"),
-    ".svg": partial(sweep_chart.to_image, kind="svg"),
+    ".csv": lambda sweep: sweep_sheet.sheet_of(sweep).to_csv(),
+    ".png": lambda sweep: sweep_chart.chart_of(sweep).image("png"),
+    ".svg": lambda sweep: sweep_chart.chart_of(sweep).image("svg"),
 }
 
 
@@ -51,9 +50,9 @@ def suffix_of(path: str | os.PathLike[str], formats: Collection[str] = _FORMATS)
     )
 
 
-def check(path: str | os.PathLike[str]) -> None:
+def check(path: str | os.PathLike[str], formats: Collection[str] = _FORMATS) -> None:
     """Raise now what saving would raise after a long run, as far as that can be known."""
-    if suffix_of(path) in (".png", ".svg"):
+    if suffix_of(path, formats) in (".png", ".svg"):
         drawing.require_matplotlib()
     check_folder(path)
 
@@ -65,14 +64,10 @@ def check_folder(path: str | os.PathLike[str]) -> None:
         )
 
 
-def save(profile: Profile, path: str | os.PathLike[str]) -> None:
-    check(path)
-    write(path, _FORMATS[suffix_of(path)](profile))
-
-
-def save_sweep(sweep: Sweep, path: str | os.PathLike[str]) -> None:
-    check_folder(path)
-    write(path, _SWEEP_FORMATS[suffix_of(path, _SWEEP_FORMATS)](sweep))
+def save(result: Profile | Sweep, path: str | os.PathLike[str]) -> None:
+    formats: dict[str, Any] = _SWEEP_FORMATS if isinstance(result, Sweep) else _FORMATS
+    check(path, formats)
+    write(path, formats[suffix_of(path, formats)](result))
 
 
 def write(path: str | os.PathLike[str], content: str | bytes) -> None:

@@ -1,7 +1,7 @@
 """A profile as the plain data of our `.json` format, and back. `docs/formats.md` describes it.
 
-A saved profile must open in every later release. So a change to these tables needs a new `VERSION`,
-a migration in `from_data`, and a new sample in `tests/saved/`.
+The format follows the fields of `Profile` and of what it holds. A saved profile must open in every
+later release, so a new field needs a new version, and a new sample in `tests/saved/`.
 """
 
 from __future__ import annotations
@@ -9,14 +9,16 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, get_args
+from functools import cache
+from types import NoneType
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from layerclock._model.lifecycle import FASTAI_SPANS, SPANS, Durations, Lifecycle
-from layerclock._model.profile import Event, Phases, Profile, Row, Timing
-from layerclock._model.records import EXECUTIONS, MODES, PHASES, Clock
+from layerclock._model.profile import COLUMNS, Profile, Row, Timing
+from layerclock._model.records import PHASES, OutputShape
 
 FORMAT = "layerclock profile"
-VERSION = 2
+VERSION = max(column.since for column in COLUMNS.values())
 
 _LARGEST = 1e15
 
@@ -101,71 +103,88 @@ _as_numbers = _checked(
     "a list of numbers", lambda values: isinstance(values, list) and all(map(_is_number, values))
 )
 
-_TEXT = _Codec(_checked("text", lambda value: isinstance(value, str)))
-_FLAG = _Codec(_checked("true or false", lambda value: isinstance(value, bool)))
 _NUMBER = _Codec(_checked("a number", _is_number))
-_COUNT = _whole(0)
-_CLOCK = _one_of(get_args(Clock))
-_SIZE = _optional(_COUNT)
+_SIZE = _optional(_whole(0))
 _SHAPE = _optional(_list(_SIZE))
-_OUTPUT_SHAPE = _optional(
-    _list(
-        _Codec(
-            lambda part: (_SHAPE if isinstance(part, list) else _SIZE).read(part),
-            lambda part: (_SHAPE if isinstance(part, tuple) else _SIZE).write(part),
-        )
-    )
+_PART_OF_OUTPUT = _Codec(
+    lambda part: (_SHAPE if isinstance(part, list) else _SIZE).read(part),
+    lambda part: (_SHAPE if isinstance(part, tuple) else _SIZE).write(part),
 )
-
-_TIMING = _record(
-    Timing,
-    {"count": _whole(1)}
-    | dict.fromkeys(("total", "mean", "median", "p95", "min", "max"), _NUMBER)
-    | {"samples": _Codec(lambda values: tuple(_as_numbers(values)), list)},
-)
-_MAYBE_TIMING = _optional(_TIMING)
-
-_ROW_TIMINGS = ("forward", "backward", "_both", "forward_host", "backward_host", "_both_host")
-# For a layer without children these equal their namesakes, and are left out.
-_OWN_TIMINGS = {
-    "forward_self": "forward",
-    "backward_self": "backward",
-    "_both_self": "_both",
-    "_both_self_host": "_both_host",
+_BY_TYPE: dict[Any, _Codec] = {
+    str: _Codec(_checked("text", lambda value: isinstance(value, str))),
+    bool: _Codec(_checked("true or false", lambda value: isinstance(value, bool))),
+    int: _whole(0),
+    float: _NUMBER,
+    tuple[float, ...]: _Codec(lambda values: tuple(_as_numbers(values)), list),
+    OutputShape: _optional(_list(_PART_OF_OUTPUT)),
 }
-_WHOLE_ROW = _record(
-    Row,
-    dict.fromkeys(("name", "path", "type"), _TEXT)
-    | {"depth": _whole(1), "params": _COUNT, "output_shape": _OUTPUT_SHAPE, "calls": _NUMBER}
-    | {"clock": _CLOCK, "note": _optional(_TEXT), "bootstraps": _SIZE}
-    | dict.fromkeys((*_ROW_TIMINGS, *_OWN_TIMINGS), _MAYBE_TIMING),
-)
-_OWN_KEYS = {own.lstrip("_"): whole.lstrip("_") for own, whole in _OWN_TIMINGS.items()}
+_AT_LEAST_ONE = {(Timing, "count"), (Row, "depth"), (Profile, "_every")}
+# For a layer without children these equal their namesakes, and are left out.
+_OWN_KEYS = {
+    name.lstrip("_"): name.lstrip("_").replace("_self", "") for name in COLUMNS if COLUMNS[name].own
+}
 
 
-def _read_row(data: Any) -> Any:
-    defaults = {own: _as_object(data).get(whole) for own, whole in _OWN_KEYS.items()}
-    return _WHOLE_ROW.read(defaults | data)
+def to_data(profile: Profile) -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION, **_codec(Profile, VERSION).write(profile)}
 
 
-def _write_row(row: Row) -> Any:
-    data = _WHOLE_ROW.write(row)
-    return {k: v for k, v in data.items() if k not in _OWN_KEYS or v != data[_OWN_KEYS[k]]}
+def from_data(data: dict[str, Any]) -> Profile:
+    profile: Profile = _codec(Profile, int(data["version"])).read(data)
+    return profile
 
 
-def _read_outside(data: Any) -> Any:
-    known = _one_of((*PHASES, "both"))
-    return {
-        None if known.read(key) == "both" else key: _at(f".{key}", _TIMING.read, timing)
-        for key, timing in _as_object(data).items()
+@cache
+def _codec(kind: Any, version: int) -> _Codec:
+    origin, parts = get_origin(kind), get_args(kind)
+    if kind in _BY_TYPE:
+        return _BY_TYPE[kind]
+    if origin is Literal:
+        return _one_of(parts)
+    if origin is tuple:
+        return _list(_codec(parts[0], version))
+    if origin is Mapping:
+        return _outside(_codec(Timing, version))
+    if NoneType in parts:
+        return _optional(_codec(parts[0], version))
+    if kind is Lifecycle:
+        return _Codec(_read_lifecycle, _write_lifecycle)
+    fields = {
+        name: _whole(1) if (kind, name) in _AT_LEAST_ONE else _codec(hint, version)
+        for name, hint in get_type_hints(kind).items()
+        if name != "_replicas" and (name not in COLUMNS or COLUMNS[name].since <= version)
     }
+    record = _record(kind, fields)
+    if kind is Profile:
+        return _record(Profile, fields | {"_replicas": _list(record)})
+    return _without_equal_own_times(record) if kind is Row else record
 
 
-_OUTSIDE = _Codec(_read_outside, lambda it: {k or "both": _TIMING.write(t) for k, t in it.items()})
+def _without_equal_own_times(row: _Codec) -> _Codec:
+    def read(data: Any) -> Any:
+        return row.read({own: _as_object(data).get(key) for own, key in _OWN_KEYS.items()} | data)
+
+    def write(it: Row) -> Any:
+        data = row.write(it)
+        return {k: v for k, v in data.items() if k not in _OWN_KEYS or v != data[_OWN_KEYS[k]]}
+
+    return _Codec(read, write)
+
+
+def _outside(timing: _Codec) -> _Codec:
+    known = _one_of((*PHASES, "both"))
+    return _Codec(
+        lambda data: {
+            None if known.read(key) == "both" else key: _at(f".{key}", timing.read, value)
+            for key, value in _as_object(data).items()
+        },
+        lambda it: {key or "both": timing.write(value) for key, value in it.items()},
+    )
+
 
 _DURATIONS = _record(
     Durations,
-    {"count": _COUNT, "total": _NUMBER, "max": _NUMBER}
+    {"count": _whole(0), "total": _NUMBER, "max": _NUMBER}
     | {"kept": _Codec(lambda values: array("d", _as_numbers(values)), list)},
 )
 
@@ -175,66 +194,5 @@ def _read_lifecycle(data: Any) -> Any:
     return _record(lambda **spans: Lifecycle(spans), dict.fromkeys(names, _DURATIONS)).read(data)
 
 
-_LIFECYCLE = _Codec(
-    _read_lifecycle,
-    lambda tree: {name: _DURATIONS.write(span) for name, span in tree._spans.items()},
-)
-
-_EVENT = _record(
-    Event,
-    {"step": _COUNT, "path": _TEXT, "phase": _one_of(PHASES)}
-    | {"start": _NUMBER, "end": _NUMBER, "device": _TEXT},
-)
-
-_REPLICA_FIELDS = {
-    "model": _TEXT,
-    "mode": _one_of(MODES),
-    "execution": _one_of(EXECUTIONS),
-    "device": _TEXT,
-    "_worker": _optional(_COUNT),
-    "clock": _CLOCK,
-    "batch_shape": _SHAPE,
-    "_every": _whole(1),
-    "warmup": _COUNT,
-    "_warmup_seconds": _NUMBER,
-    "_only_warmup": _FLAG,
-    "_steps_are_calls": _FLAG,
-    "dropped": _COUNT,
-    "bootstraps": _SIZE,
-    "overhead": _optional(_NUMBER),
-    "_overhead_laps": _COUNT,
-    "notes": _list(_TEXT),
-    "step": _TIMING,
-    "step_host": _MAYBE_TIMING,
-    "_lead": _MAYBE_TIMING,
-    "phases": _record(Phases, dict.fromkeys(PHASES, _MAYBE_TIMING)),
-    "_outside": _OUTSIDE,
-    "_outside_host": _OUTSIDE,
-    "callbacks": _MAYBE_TIMING,
-    "_epoch_callbacks": _MAYBE_TIMING,
-    "layers": _list(_Codec(_read_row, _write_row)),
-    "events": _list(_EVENT),
-    "lifecycle": _LIFECYCLE,
-}
-_PROFILE = _record(
-    Profile, _REPLICA_FIELDS | {"_replicas": _list(_record(Profile, _REPLICA_FIELDS))}
-)
-
-
-def to_data(profile: Profile) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, **_PROFILE.write(profile)}
-
-
-def from_data(data: dict[str, Any]) -> Profile:
-    profile: Profile = _PROFILE.read(_from_version_1(data) if data["version"] < 2 else data)
-    return profile
-
-
-def _from_version_1(data: Any) -> Any:
-    """Version 2 gave a profile, each replica and each row a count of bootstraps."""
-    if not isinstance(data, dict):
-        return data
-    lists = {key: data[key] for key in ("layers", "replicas") if isinstance(data.get(key), list)}
-    return (
-        data | {"bootstraps": None} | {k: list(map(_from_version_1, v)) for k, v in lists.items()}
-    )
+def _write_lifecycle(tree: Lifecycle) -> Any:
+    return {name: _DURATIONS.write(span) for name, span in tree._spans.items()}

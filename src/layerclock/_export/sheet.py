@@ -1,64 +1,45 @@
-"""A profile's layers as a flat sheet: CSV, or a pandas DataFrame."""
+"""Flat sheets, as CSV or a pandas DataFrame, and that of a profile's layers."""
 
 from __future__ import annotations
 
 import csv
 import io
-from typing import Any
+from typing import Any, NamedTuple
 
+from layerclock._analysis.costs import counts_in
 from layerclock._errors import optional_import
 from layerclock._export.text import printable
-from layerclock._model.profile import Profile, Row
+from layerclock._model.profile import COLUMNS, Profile, Row
 
 _FACTS = ("path", "name", "type", "depth", "params", "output_shape", "calls", "clock")
-_FIGURES = [
-    *(
-        (each, s)
-        for each in ("forward", "backward")
-        for s in ("median", "mean", "p95", "min", "max")
-    ),
-    *(
-        (f"{each}_{kind}", "median")
-        for kind in ("self", "host")
-        for each in ("forward", "backward")
-    ),
-]
-_SECONDS = [f"{timing}_{statistic}_s" for timing, statistic in _FIGURES]
-_COLUMNS = [*_FACTS, "steps", *_SECONDS, "note"]
 
 
-def _cells(row: Row) -> list[Any]:
-    timings = ((getattr(row, name), statistic) for name, statistic in _FIGURES)
-    seconds = [timing and getattr(timing, statistic) for timing, statistic in timings]
-    steps = row._both.count if row._both else 0
-    return [*(getattr(row, fact) for fact in _FACTS), steps, *seconds, row.note]
+class Sheet(NamedTuple):
+    columns: list[str]  # those whose names end in `_s` are seconds
+    rows: list[list[Any]]
+
+    def to_dataframe(self) -> Any:
+        frame = optional_import("pandas", "A DataFrame").DataFrame(self.rows, columns=self.columns)
+        return frame.astype({name: float for name in self.columns if name.endswith("_s")})
+
+    def to_csv(self) -> str:
+        out = io.StringIO()
+        out.write("\ufeff")  # without which Excel misreads UTF-8
+        csv.writer(out).writerows(map(_inert, row) for row in [self.columns, *self.rows])
+        return out.getvalue()
 
 
-def _sheet(profile: Profile) -> tuple[list[str], list[list[Any]]]:
-    if profile.bootstraps is None:
-        return _COLUMNS, list(map(_cells, profile.layers))
-    return [*_COLUMNS, "bootstraps"], [[*_cells(row), row.bootstraps] for row in profile.layers]
+def sheet_of(profile: Profile) -> Sheet:
+    seconds = [(name, each) for name, column in COLUMNS.items() for each in column.statistics]
+    counts = counts_in(profile)
 
+    def cells(row: Row) -> list[Any]:
+        times = [(timing := getattr(row, name)) and getattr(timing, each) for name, each in seconds]
+        facts, numbers = ([getattr(row, name) for name in names] for names in (_FACTS, counts))
+        return [*facts, row._both.count if row._both else 0, *times, row.note, *numbers]
 
-def to_dataframe(profile: Profile) -> Any:
-    return dataframe_of(*_sheet(profile))
-
-
-def to_csv(profile: Profile) -> str:
-    return csv_of(*_sheet(profile))
-
-
-def dataframe_of(columns: list[str], rows: list[list[Any]]) -> Any:
-    """Columns whose names end in `_s` are seconds."""
-    frame = optional_import("pandas", "A DataFrame").DataFrame(rows, columns=columns)
-    return frame.astype({name: float for name in columns if name.endswith("_s")})
-
-
-def csv_of(columns: list[str], rows: list[list[Any]]) -> str:
-    out = io.StringIO()
-    out.write("\ufeff")  # without which Excel misreads UTF-8
-    csv.writer(out).writerows(map(_inert, row) for row in [columns, *rows])
-    return out.getvalue()
+    headings = [*_FACTS, "steps", *(f"{name}_{each}_s" for name, each in seconds), "note", *counts]
+    return Sheet(headings, list(map(cells, profile.layers)))
 
 
 def _inert(cell: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from layerclock._export import sheet
+from layerclock._export.sheet import Sheet
 from layerclock._export.tables.sweep_table import label, seconds_of
 from layerclock._model.sweep import Point, Sweep
 
@@ -14,8 +14,9 @@ _SECONDS = [*(f"{each}_{statistic}_s" for each, statistic in _FIGURES), "total_s
 _FACTS = ("input_shape", "mode", "execution", "device", "params", "output_shape", "steps")
 
 
-def _columns(sweep: Sweep) -> list[str]:
-    return list(dict.fromkeys([*sweep._axes, *_SECONDS, *_FACTS, "noisy", "note", "error"]))
+def sheet_of(sweep: Sweep) -> Sheet:
+    columns = list(dict.fromkeys([*sweep._axes, *_SECONDS, *_FACTS, "noisy", "note", "error"]))
+    return Sheet(columns, [list(map(_record(point).get, columns)) for point in sweep])
 
 
 def _record(point: Point) -> dict[str, Any]:
@@ -40,19 +41,8 @@ def _plain(value: Any) -> Any:
     return value if is_finite or isinstance(value, int | str | None) else label(value)
 
 
-def _cells(sweep: Sweep) -> list[list[Any]]:
-    return [list(map(_record(point).get, _columns(sweep))) for point in sweep]
-
-
-def to_csv(sweep: Sweep) -> str:
-    return sheet.csv_of(_columns(sweep), _cells(sweep))
-
-
-def to_dataframe(sweep: Sweep) -> Any:
-    return sheet.dataframe_of(_columns(sweep), _cells(sweep))
-
-
 def to_data(sweep: Sweep) -> dict[str, Any]:
-    points = [dict(zip(_columns(sweep), cells, strict=True)) for cells in _cells(sweep)]
+    columns, rows = sheet_of(sweep)
+    points = [dict(zip(columns, cells, strict=True)) for cells in rows]
     facts = {"name": sweep.name, "axes": list(sweep._axes), "interrupted": sweep.interrupted}
     return {"format": "layerclock sweep", "version": 1, **facts, "points": points}

@@ -44,8 +44,8 @@ def _entries(profile: Profile, origin: float, first_thread: int) -> Iterator[dic
         times = {"ts": begin, "dur": finish - begin}
         return {"ph": "X", "name": name, "cat": kind, "tid": thread, **times}
 
-    for shelf, events in _shelved(steps_of(profile)):
-        suffix = f" #{shelf + 1}" if shelf else ""
+    for track_number, events in _on_tracks(steps_of(profile)):
+        suffix = f" #{track_number + 1}" if track_number else ""
         yield span(f"step {events[0].step}", "step", *extent(events), events[0].device + suffix)
         for event in events:
             kind = event.phase if event.path else "phase"
@@ -55,11 +55,13 @@ def _entries(profile: Profile, origin: float, first_thread: int) -> Iterator[dic
         yield {"ph": "M", "name": "thread_name", "tid": thread, "args": {"name": track}}
 
 
-def _shelved(steps: list[list[Event]]) -> Iterator[tuple[int, list[Event]]]:
+def _on_tracks(steps: list[list[Event]]) -> Iterator[tuple[int, list[Event]]]:
     """Steps that overlap, as those of two threads do, cannot nest on one track."""
     free_from: list[float] = []
     for events in sorted(steps, key=extent):
         start, end = extent(events)
-        shelf = next((i for i, time in enumerate(free_from) if time <= start), len(free_from))
-        free_from[shelf : shelf + 1] = [end]
-        yield shelf, events
+        track_number = next(
+            (i for i, time in enumerate(free_from) if time <= start), len(free_from)
+        )
+        free_from[track_number : track_number + 1] = [end]
+        yield track_number, events

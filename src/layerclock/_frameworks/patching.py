@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -33,6 +33,11 @@ def wrap(original: Function, hook: Function) -> Function:
 def patch(undo: ExitStack, owner: Any, name: str, hook: Function) -> None:
     """Send calls of a module's function or a class's method through `hook`, until `undo` closes."""
     replace(undo, owner, name, wrap(vars(owner)[name], hook))
+
+
+def patch_all(undo: ExitStack, targets: Iterable[tuple[Any, str]], hook: Function) -> None:
+    for owner, name in targets:
+        patch(undo, owner, name, hook)
 
 
 def replace(undo: ExitStack, owner: Any, name: str, stand_in: Function) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -59,17 +60,15 @@ class ScriptWatch:
 
     def update(self, model: Any) -> None:
         """Take its profile now, since a search may drop its models one by one."""
-        self._update(self._trained[id(model)], complain=False)
+        with suppress(LayerclockError):
+            self._trained[id(model)].profile = framework_for(model).report(model, None)
 
     def profiles(self) -> list[Profile]:
         for each in self._all:
-            self._update(each, complain=True)
+            try:
+                if (model := each.model()) is not None:
+                    each.profile = framework_for(model).report(model, None)
+            except LayerclockError as error:
+                if each.profile is None:
+                    log.warning("layerclock: %s", error)
         return [each.profile for each in self._all if each.profile]
-
-    def _update(self, trained: _Trained, complain: bool) -> None:
-        try:
-            if (model := trained.model()) is not None:
-                trained.profile = framework_for(model).report(model, None)
-        except LayerclockError as error:
-            if complain and trained.profile is None:
-                log.warning("layerclock: %s", error)

@@ -36,19 +36,17 @@ class Watch:
         self._model, self._profile = model, None
 
     def stop(self) -> None:
-        model, self._model = self._model, None
-        if model is None:
+        if not self.running:
             return
-        framework = framework_for(model)
         try:
-            self._profile = framework.report(model, None)
+            self._profile = framework_for(self._model).report(self._model, None)
         except Exception as error:
             log.warning("layerclock: %s", error)
         finally:
-            framework.remove(model)
+            self.forget(self._profile)
 
-    def forget(self) -> None:
-        model, self._model, self._profile = self._model, None, None
+    def forget(self, kept: Profile | None = None) -> None:
+        model, self._model, self._profile = self._model, None, kept
         if model is not None:
             framework_for(model).remove(model)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from layerclock._microbench.settings import Settings
+from layerclock._microbench.runner import Settings
 from layerclock._runtime.selection import positive
 
 _SETTINGS = [field.name for field in fields(Settings)]

@@ -5,8 +5,11 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
 
+from layerclock._errors import LayerclockError
 from layerclock._microbench.runner import Bench
 from layerclock._microbench.steadiness import is_steady
 from layerclock._model.profile import Row
@@ -20,16 +23,20 @@ clock: Callable[[], float] = time.perf_counter
 
 
 @dataclass(eq=False)
-class Contender:
+class Trial:
+    """The steps that one layer has run so far."""
+
     bench: Bench
     steps: int = 0
     seconds: float = 0.0
     error: Exception | None = None
 
-    def warm_up(self) -> None:
+    def warm_up(self, budget: float) -> Trial:
         self._run(_WARM_UP_SECONDS)
         self.bench.reset()
         self.steps, self.seconds = 0, 0.0
+        self.run_until(min(_ROUND_SECONDS, budget))
+        return self
 
     def run_until(self, allowed: float) -> None:
         """One whose steps are long sits some rounds out, so that its samples span the run too."""
@@ -42,7 +49,11 @@ class Contender:
     def result(self) -> Row:
         if self.error is not None:
             raise self.error
-        return self.bench.row()
+        profile = self.bench.profile()
+        row = profile.layers[0]
+        if row.forward is None:
+            raise LayerclockError(f"{row.name!r} could not be timed. {' '.join(profile.notes)}")
+        return replace(row, note=" ".join(filter(None, [row.note, *profile.notes])) or None)
 
     def _run(self, seconds: float) -> None:
         until = self.seconds + seconds
@@ -53,15 +64,16 @@ class Contender:
             self.steps += 1
 
 
-def warmed_up(bench: Bench, budget: float) -> Contender:
-    contender = Contender(bench)
-    contender.warm_up()
-    contender.run_until(min(_ROUND_SECONDS, budget))
-    return contender
+def checked_budget(seconds: Any) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, Real):
+        raise TypeError(f"budget must be a number of seconds, not {seconds!r}.")
+    if not 0 < float(seconds) < float("inf"):
+        raise ValueError(f"budget must be a finite number of seconds above 0, not {seconds}.")
+    return float(seconds)
 
 
 def take_rounds(
-    contenders: Sequence[Contender],
+    trials: Sequence[Trial],
     budget: float,
     advance: Callable[[float], None] = lambda _: None,
 ) -> None:
@@ -71,13 +83,13 @@ def take_rounds(
     """
     shuffler, rounds = random.Random(0), 1
     while rounds * _ROUND_SECONDS < budget:
-        running = [contender for contender in contenders if contender.error is None]
-        if rounds >= _LEAST_ROUNDS and all(is_steady(each.bench.row()) for each in running):
+        running = [trial for trial in trials if trial.error is None]
+        if rounds >= _LEAST_ROUNDS and all(is_steady(each.result()) for each in running):
             return
         rounds += 1
-        for contender in shuffler.sample(running, len(running)):
-            contender.run_until(min(rounds * _ROUND_SECONDS, budget))
+        for trial in shuffler.sample(running, len(running)):
+            trial.run_until(min(rounds * _ROUND_SECONDS, budget))
         advance(min(rounds * _ROUND_SECONDS / budget, 1.0))
-    for contender in contenders:
-        while contender.error is None and contender.steps < _LEAST_STEPS:
-            contender.run_until(contender.seconds + 1e-9)
+    for trial in trials:
+        while trial.error is None and trial.steps < _LEAST_STEPS:
+            trial.run_until(trial.seconds + 1e-9)

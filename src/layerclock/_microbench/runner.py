@@ -1,13 +1,29 @@
-"""What `time_layer` and `sweep` need of a framework."""
+"""What `time_layer` and `sweep` need of a framework, and the settings that they hand it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from layerclock._microbench.settings import Settings
-from layerclock._model.profile import Profile, Row
+from layerclock._model.profile import Profile
+from layerclock._model.records import Execution
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a layer is to be run, as opposed to what it is made of."""
+
+    input_shape: Any
+    execution: Execution
+    training: bool
+    dtype: Any
+    input_gradient: bool
+
+    def __post_init__(self) -> None:
+        if self.execution not in ("graph", "xla"):
+            raise ValueError(f"execution must be 'graph' or 'xla', not {self.execution!r}.")
 
 
 class Bench(Protocol):
@@ -17,7 +33,6 @@ class Bench(Protocol):
 
     def step(self) -> None: ...
     def reset(self) -> None: ...
-    def row(self) -> Row: ...
     def profile(self) -> Profile: ...
 
 

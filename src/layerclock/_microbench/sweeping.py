@@ -9,9 +9,8 @@ from typing import Any, TypeAlias
 
 from layerclock._errors import gist, log
 from layerclock._microbench.grid import Grid
-from layerclock._microbench.rounds import Contender, take_rounds, warmed_up
-from layerclock._microbench.runner import Bench, LayerRunner
-from layerclock._microbench.settings import Settings
+from layerclock._microbench.rounds import Trial, take_rounds
+from layerclock._microbench.runner import Bench, LayerRunner, Settings
 from layerclock._microbench.steadiness import is_noisy, with_verdict
 from layerclock._model.profile import Row
 from layerclock._model.sweep import Point, Sweep
@@ -26,9 +25,9 @@ RunnerOf: TypeAlias = Callable[[Any], LayerRunner]
 
 def time_alone(layer: Any, runner_of: RunnerOf, settings: Settings, budget: float) -> Row:
     with ExitStack() as undo:
-        contender = warmed_up(runner_of(layer).bench(undo, layer, {}, settings), budget)
-        take_rounds([contender], budget)
-        measured = contender.result()
+        trial = Trial(runner_of(layer).bench(undo, layer, {}, settings)).warm_up(budget)
+        take_rounds([trial], budget)
+        measured = trial.result()
     if (row := with_verdict(measured)) is not measured:
         log.warning("layerclock: %r is %s", row.name, row.note)
     return row
@@ -71,31 +70,29 @@ def _run_group(
     show: Callable[[float], None],
 ) -> None:
     """Move some points from `waiting` to `done`. Getting a point ready counts as half its work."""
-    contenders: dict[int, Contender] = {}
+    trials: dict[int, Trial] = {}
     with ExitStack() as undo:
         try:
             size = 0
-            while waiting and len(contenders) < _MOST_POINTS and size < _MOST_BYTES:
+            while waiting and len(trials) < _MOST_POINTS and size < _MOST_BYTES:
                 index = waiting.pop()
                 try:
-                    contenders[index] = warmed_up(make_bench(undo, points[index]), budget)
-                    size += contenders[index].bench.bytes
+                    trials[index] = Trial(make_bench(undo, points[index])).warm_up(budget)
+                    size += trials[index].bench.bytes
                 except Exception as error:
                     done[index] = _failed(points[index], error)
-                show(len(done) + len(contenders) / 2)
-            before, count = len(done), len(contenders)
-            take_rounds(
-                [*contenders.values()], budget, lambda x: show(before + count * (1 + x) / 2)
-            )
+                show(len(done) + len(trials) / 2)
+            before, count = len(done), len(trials)
+            take_rounds([*trials.values()], budget, lambda x: show(before + count * (1 + x) / 2))
         finally:
-            for index, contender in contenders.items():
-                done[index] = _finished(points[index], contender)
+            for index, trial in trials.items():
+                done[index] = _finished(points[index], trial)
     show(len(done))
 
 
-def _finished(values: Mapping[str, Any], contender: Contender) -> Point:
+def _finished(values: Mapping[str, Any], trial: Trial) -> Point:
     try:
-        row, profile = contender.result(), contender.bench.profile()
+        row, profile = trial.result(), trial.bench.profile()
     except Exception as error:
         return _failed(values, error)
     facts = {"mode": profile.mode, "execution": profile.execution, "device": profile.device}

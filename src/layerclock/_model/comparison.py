@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from layerclock._errors import UnknownNameError, suggest
+from layerclock._model.display import Displayable
 
 Verdict: TypeAlias = Literal["slower", "faster", "noise"]
 
@@ -37,7 +38,7 @@ class Change:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Comparison:
+class Comparison(Displayable):
     """Print it, or look a layer up by its path or name."""
 
     step: Change
@@ -63,12 +64,6 @@ class Comparison:
             nearest = suggest(str(key), [each.name for each in self.layers])
             raise UnknownNameError(f"{key!r} does not name one layer of both profiles. {nearest}")
         return found[0]
-
-    def __repr__(self) -> str:
-        return repr(self.__rich__())
-
-    def _repr_html_(self) -> str:
-        return str(self.__rich__()._repr_html_())
 
     def __rich__(self) -> Any:
         from layerclock._export.tables.changes import Changes

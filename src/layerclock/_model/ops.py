@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from layerclock._errors import UnknownNameError, suggest
+from layerclock._model.display import Displayable
 from layerclock._model.profile import Profile, Timing
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class LayerOps:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Ops:
+class Ops(Displayable):
     """Print it, or look a layer up by path or name."""
 
     layers: tuple[LayerOps, ...]
@@ -69,9 +70,3 @@ class Ops:
         from layerclock._export.tables.op_table import OpTable
 
         return OpTable(self, whole=False)
-
-    def __repr__(self) -> str:
-        return repr(self.__rich__())
-
-    def _repr_html_(self) -> str:
-        return self.__rich__()._repr_html_()

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from layerclock._errors import UnknownNameError, suggest
+from layerclock._model.display import Displayable
+from layerclock._model.lifecycle import Lifecycle
 from layerclock._model.records import PHASES, Clock, Execution, Mode, OutputShape, Phase, Shape
 
 if TYPE_CHECKING:
     from layerclock._export.tables.table import Table
-    from layerclock._model.lifecycle import Lifecycle
 
 CHART_LAYERS = 25
 
@@ -61,6 +62,24 @@ class Phases(Mapping[str, Timing | None]):
         return len(PHASES)
 
 
+class Column(NamedTuple):
+    """What a figure of a row measures, and how it is shown and saved. Every format reads this."""
+
+    phase: Phase | None = None  # of a `Timing`: its pass, or None for both passes of each step
+    own: bool = False  # of a `Timing`: without the row's children
+    host: bool = False  # of a `Timing`: on a GPU, the host's time to queue the work
+    statistics: tuple[str, ...] = ()  # of a `Timing`: those that a sheet has
+    heading: str | None = None  # makes it a count. A `Profile` may have the total, by that name.
+    since: int = 1  # the version of the saved format that added it
+
+
+def _column(*args: Any, **kwargs: Any) -> dict[str, Column]:
+    return {"column": Column(*args, **kwargs)}
+
+
+_ALL, _MEDIAN = ("median", "mean", "p95", "min", "max"), ("median",)
+
+
 @dataclass(frozen=True)
 class Row:
     """One layer or region. A pass that did not run is None, and `note` says why."""
@@ -72,25 +91,29 @@ class Row:
     params: int
     output_shape: OutputShape
     calls: float
-    forward: Timing | None
-    backward: Timing | None
-    forward_self: Timing | None
-    backward_self: Timing | None
-    forward_host: Timing | None  # on a GPU, the time that the host took to queue the pass
-    backward_host: Timing | None
+    forward: Timing | None = field(metadata=_column("forward", statistics=_ALL))
+    backward: Timing | None = field(metadata=_column("backward", statistics=_ALL))
+    forward_self: Timing | None = field(metadata=_column("forward", own=True, statistics=_MEDIAN))
+    backward_self: Timing | None = field(metadata=_column("backward", own=True, statistics=_MEDIAN))
+    forward_host: Timing | None = field(metadata=_column("forward", host=True, statistics=_MEDIAN))
+    backward_host: Timing | None = field(
+        metadata=_column("backward", host=True, statistics=_MEDIAN)
+    )
     clock: Clock
     note: str | None
-    # Both passes of each step together, with and without the layer's children.
-    _both: Timing | None = field(repr=False)
-    _both_self: Timing | None = field(repr=False)
-    _both_host: Timing | None = field(repr=False)
-    _both_self_host: Timing | None = field(repr=False)
-    bootstraps: int | None = None  # in an encrypted run, children included
+    _both: Timing | None = field(repr=False, metadata=_column())
+    _both_self: Timing | None = field(repr=False, metadata=_column(own=True))
+    _both_host: Timing | None = field(repr=False, metadata=_column(host=True))
+    _both_self_host: Timing | None = field(repr=False, metadata=_column(own=True, host=True))
+    bootstraps: int | None = field(default=None, metadata=_column(heading="Bootstraps", since=2))
 
     def __str__(self) -> str:
         from layerclock._export.tables.prose import row_sentence
 
         return row_sentence(self)
+
+
+COLUMNS: dict[str, Column] = {f.name: f.metadata["column"] for f in fields(Row) if f.metadata}
 
 
 @dataclass(frozen=True)
@@ -110,7 +133,7 @@ class Event:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Profile:
+class Profile(Displayable):
     """Where the steps of one mode went. Print it, or look a layer up by path or name."""
 
     model: str
@@ -201,26 +224,17 @@ class Profile:
 
     def plot(self, *, top: int | None = CHART_LAYERS, ax: Any = None) -> Any:
         """Draw the `top` slowest layers as bars, on `ax` if given. Return matplotlib's figure."""
-        from layerclock._export.charts.chart import plot
+        from layerclock._export.charts.chart import chart_of
 
-        return plot(self, top, ax)
+        return chart_of(self, top).plot(ax)
 
     def to_dataframe(self) -> Any:
         """A pandas DataFrame with a row for each layer, in seconds."""
-        from layerclock._export.sheet import to_dataframe
+        from layerclock._export.sheet import sheet_of
 
-        return to_dataframe(self)
+        return sheet_of(self).to_dataframe()
 
-    def __repr__(self) -> str:
-        return str(self._default_table())
-
-    def __rich__(self) -> Any:
-        return self._default_table()
-
-    def _repr_html_(self) -> str:
-        return self._default_table()._repr_html_()
-
-    def _default_table(self) -> Table:
+    def __rich__(self) -> Table:
         from layerclock._export.tables.table import Table
 
         return Table(self, None)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from layerclock._model.display import Displayable
 from layerclock._model.profile import Row
 from layerclock._model.records import Shape
 
@@ -27,7 +28,7 @@ class Point:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Sweep:
+class Sweep(Displayable):
     """Print it, plot it, or go through its points."""
 
     name: str
@@ -50,29 +51,23 @@ class Sweep:
 
         Each combination of the other axes is a line, or a row of the heat map.
         """
-        from layerclock._export.charts.sweep_chart import plot
+        from layerclock._export.charts.sweep_chart import chart_of
 
-        return plot(self, kind, x, part, ax)
+        return chart_of(self, kind, x, part).plot(ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .csv, .json, .png or .svg file. If that fails, an old file stays."""
-        from layerclock._export.saving import save_sweep
+        from layerclock._export.saving import save
 
-        save_sweep(self, path)
+        save(self, path)
 
     def to_dataframe(self) -> Any:
         """A pandas DataFrame with a row for each point, in seconds."""
-        from layerclock._export.sweep_sheet import to_dataframe
+        from layerclock._export.sweep_sheet import sheet_of
 
-        return to_dataframe(self)
+        return sheet_of(self).to_dataframe()
 
     def __rich__(self) -> SweepTable:
         from layerclock._export.tables.sweep_table import SweepTable
 
         return SweepTable(self)
-
-    def __repr__(self) -> str:
-        return repr(self.__rich__())
-
-    def _repr_html_(self) -> str:
-        return self.__rich__()._repr_html_()

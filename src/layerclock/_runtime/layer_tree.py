@@ -143,9 +143,6 @@ class LayerTree:
     def paths(self) -> list[str]:
         return [node.path for node in self._nodes[1:] if node.layer() is not None]
 
-    def path_of(self, layer: Any) -> str | None:
-        return node.path if (node := self.node_of(layer)) else None
-
     def timed_paths(self) -> dict[int, str]:
         return {node.number: node.path for node in list(self._nodes) if node.timed}
 

@@ -69,7 +69,7 @@ class Registry(dict[int, AnySession]):
                 self.own_runs -= 1
                 self._end(session)
 
-    def install(self, hooks: Callable[..., None], *args: Hashable) -> None:
+    def install(self, hooks: Callable[..., None], *args: object) -> None:
         """Call `hooks(undo, *args)`, unless they are in place. They go with the last session."""
         with self._lock:
             if (hooks, *args) not in self._installed:

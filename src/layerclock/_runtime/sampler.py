@@ -3,14 +3,8 @@
 from __future__ import annotations
 
 import random
-from typing import NamedTuple
 
 _FIRST_MEASURED = 8  # untimed steps that are measured at once, so that a short run has some
-
-
-class Choice(NamedTuple):
-    timed: bool
-    measured: bool  # whether to measure the step as a whole
 
 
 class Sampler:
@@ -31,20 +25,19 @@ class Sampler:
         self._untimed = 0
         self._owed = False
 
-    def next(self) -> Choice:
+    def next(self) -> tuple[bool, bool]:
+        """Whether the next step is timed, and whether it is measured as a whole."""
         if self._owed:
             self._owed = False
-            return Choice(timed=True, measured=True)
+            return True, True
         count, self._count = self._count, self._count + 1
         if count >= self._chosen:
             block = count // self._every + 1
             self._chosen = block * self._every + random.Random(block).randrange(self._every)
-            return Choice(timed=True, measured=True)
+            return True, True
         self._untimed += 1  # the first of these compiles the untouched function
         early = self._untimed <= _FIRST_MEASURED
-        return Choice(
-            timed=False, measured=self._untimed > 1 and (early or count + 1 == self._chosen)
-        )
+        return False, self._untimed > 1 and (early or count + 1 == self._chosen)
 
     def skip(self) -> bool:
         """Count the next step if it is neither timed nor measured, as most are."""

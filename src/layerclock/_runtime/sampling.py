@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 from layerclock import _core
 from layerclock._analysis.overhead import stopwatch_tag
 from layerclock._model.records import Mode, Signal
-from layerclock._runtime.registry import guarded
+from layerclock._runtime.registry import guarded, stop_timing
 from layerclock._runtime.scopes import Scope
 from layerclock._runtime.session import Session
 from layerclock._runtime.tracker import ThreadTracker
@@ -50,31 +50,43 @@ class SampledStep:
             _core.write(stamp, self._tracker.thread_id, self._stream)
 
 
-@guarded
-def sample(
-    tracker: ThreadTracker,
-    scope: Scope,
-    starting: Iterable[Session],
-    loop: Hashable,
-    mode: Mode | None,
-) -> list[SampledStep]:
-    """Add the models whose step is left out to `scope.untimed`, before `scope` is entered.
+class Sample:
+    """Decides which of the `starting` models time the step that begins now. End it with the step.
 
-    Each `loop`, such as a step function, has its steps counted apart.
+    Those that do not are added to `scope.untimed`, so make it before entering `scope`. Each `loop`,
+    such as a step function, has its steps counted apart.
     """
-    if scope.recomputed:  # it belongs to the last call, and is timed if that was
-        scope.untimed += tuple(tracker.skipping)
-        return []
-    undecided = (each for each in starting if is_undecided(each, tracker))
-    steps = {session: SampledStep(tracker, session, loop, mode) for session in undecided}
-    scope.untimed += tuple(session for session, step in steps.items() if not step.timed)
-    return list(steps.values())
 
+    def __init__(
+        self,
+        tracker: ThreadTracker,
+        scope: Scope,
+        starting: Iterable[Session],
+        loop: Hashable,
+        mode: Mode | None,
+    ) -> None:
+        self._tracker = tracker
+        self._steps: list[SampledStep] = []
+        if scope.recomputed:  # it belongs to the last call, and is timed if that was
+            scope.untimed += tuple(tracker.skipping)
+            return
+        try:
+            for session in [each for each in starting if is_undecided(each, tracker)]:
+                self._steps.append(step := SampledStep(tracker, session, loop, mode))
+                scope.untimed += () if step.timed else (session,)
+        except Exception as error:
+            stop_timing(error)
 
-def end_steps(tracker: ThreadTracker, steps: list[SampledStep] | None, failed: bool) -> None:
-    for step in steps or ():
-        step.end(failed)
-    tracker.collect_if_between_steps()
+    def end(self, failed: bool) -> None:
+        for step in self._steps:
+            step.end(failed)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.end(failed=kind is not None)
+        self._tracker.collect_if_between_steps()
 
 
 def is_undecided(session: Session, tracker: ThreadTracker) -> bool:

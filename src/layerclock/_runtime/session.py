@@ -14,7 +14,6 @@ from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.layer_tree import Anatomy, LayerTree
 from layerclock._runtime.sampler import Sampler
 from layerclock._runtime.selection import Selection
-from layerclock._runtime.streams import stream_names
 
 
 class Replica:
@@ -61,7 +60,6 @@ class Session:
             layers=self.tree.facts(),
             notes=[*self.notices, *self._unmatched_patterns(), *self.caveats()],
             every=self.selection.every,
-            gpus=stream_names,
             advice=self.advice(),
         )
 

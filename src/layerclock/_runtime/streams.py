@@ -6,8 +6,6 @@ import threading
 
 from layerclock import _core
 
-stream_names: dict[int, str] = {}  # the device of each stream, by the recorder's number for it
-
 
 class SharedStream:
     """While several threads hold it, its markers fail: their work cannot be told apart."""

@@ -34,11 +34,13 @@ class ThreadTracker:
         self.gpus: dict[Replica, Any] = {}  # where their next markers go; replaced, never changed
         self.skipping: weakref.WeakSet[Session] = weakref.WeakSet()  # their last call is untimed
         self.last_model: weakref.ref[Any] | None = None
+        self.open_scopes: list[Any] = []  # each `OpenScope` that it is inside
+        self.untimed: tuple[Session, ...] = ()  # the sessions that those leave out
         self._held: set[SharedStream] = set()
 
     def leaves_out(self, session: Session) -> bool:
         """Whether the thread is in a step of this model that `every` does not time."""
-        return False
+        return session in self.untimed
 
     def stream_of(self, replica: Replica) -> SharedStream | None:
         """None where the replica runs on the CPU."""
@@ -64,6 +66,7 @@ class ThreadTracker:
         except Exception as error:
             stop_timing(error)
 
+    @guarded
     def enter_known_layer(self, layer: Any) -> LayerMove | None:
         """Repeat a move that `remember_layer` has seen, or return None if there is none.
 

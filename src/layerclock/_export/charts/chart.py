@@ -16,26 +16,11 @@ _COLOURS = {"forward": "#2f7ed8", "backward": "#e07424", "undivided": "#9aa3ad"}
 _LONGEST_LABEL = 48
 
 
-def plot(profile: Profile, top: int | None, ax: Any) -> Any:
-    lines = _lines(profile, top)
-    ax = drawing.axes(ax, _figure_options(lines))
-    _draw(profile, lines, ax, as_text=False)
-    return ax.figure
-
-
-def to_image(profile: Profile, kind: str) -> bytes:
-    lines = _lines(profile, CHART_LAYERS)
-    return drawing.image(kind, _figure_options(lines), partial(_draw, profile, lines))
-
-
-def _lines(profile: Profile, top: int | None) -> list[Line]:
+def chart_of(profile: Profile, top: int | None = CHART_LAYERS) -> drawing.Chart:
     view = View.parse("total", top, None, False)
     rest = sorted(rest_lines(profile, view), key=Line.weight, reverse=True)
-    return [*layer_lines(profile, view), *rest]
-
-
-def _figure_options(lines: Sequence[Line]) -> dict[str, Any]:
-    return {"figsize": (8, 1.5 + 0.26 * len(lines)), "layout": "constrained"}
+    lines = [*layer_lines(profile, view), *rest]
+    return drawing.Chart((8, 1.5 + 0.26 * len(lines)), partial(_draw, profile, lines))
 
 
 def _draw(profile: Profile, lines: Sequence[Line], ax: Any, as_text: bool) -> None:

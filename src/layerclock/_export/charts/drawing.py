@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import io
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from layerclock._errors import optional_import
 from layerclock._export.text import printable
@@ -15,28 +15,31 @@ def require_matplotlib() -> None:
     optional_import("matplotlib", "A chart")
 
 
-def axes(given: Any, figure_options: Mapping[str, Any]) -> Any:
-    require_matplotlib()
-    if given is not None:
-        return given
-    from matplotlib import pyplot
+class Chart(NamedTuple):
+    size: tuple[float, float]
+    draw: Callable[[Any, bool], None]  # on these axes. Does the file keep its letters as text?
 
-    return pyplot.figure(**figure_options).subplots()
+    def plot(self, ax: Any) -> Any:
+        require_matplotlib()
+        if ax is None:
+            from matplotlib import pyplot
 
+            ax = pyplot.figure(figsize=self.size, layout="constrained").subplots()
+        self.draw(ax, False)
+        return ax.figure
 
-def image(kind: str, figure_options: Mapping[str, Any], draw: Callable[[Any, bool], None]) -> bytes:
-    """`draw(ax, as_text)` is told whether the file keeps its letters as text."""
-    require_matplotlib()
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
+    def image(self, kind: str) -> bytes:
+        require_matplotlib()
+        from matplotlib import rc_context
+        from matplotlib.figure import Figure
 
-    out = io.BytesIO()
-    with rc_context({"svg.fonttype": "none", "text.usetex": False}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG's viewer has its own fonts
-        figure = Figure(**figure_options)
-        draw(figure.subplots(), kind == "svg")
-        figure.savefig(out, format=kind, dpi=150)
-    return out.getvalue()
+        out = io.BytesIO()
+        with rc_context({"svg.fonttype": "none", "text.usetex": False}), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG's viewer has its fonts
+            figure = Figure(figsize=self.size, layout="constrained")
+            self.draw(figure.subplots(), kind == "svg")
+            figure.savefig(out, format=kind, dpi=150)
+        return out.getvalue()
 
 
 def lettering(texts: Sequence[str], as_text: bool) -> tuple[list[str], dict[str, Any]]:

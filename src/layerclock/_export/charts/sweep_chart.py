@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -14,7 +15,6 @@ from layerclock._export.tables.lines import SORTS
 from layerclock._export.tables.sweep_table import label, seconds_of, title, unit_of
 from layerclock._model.sweep import Sweep
 
-_FIGURE = {"figsize": (6.4, 4.4), "layout": "constrained"}
 _MOST_NUMBERED_CELLS = 150
 
 
@@ -30,20 +30,12 @@ class _Matrix(NamedTuple):
     quantity: str
 
 
-def plot(sweep: Sweep, kind: str, x: str | None, part: str, ax: Any) -> Any:
+def chart_of(
+    sweep: Sweep, kind: str = "lines", x: str | None = None, part: str = "total"
+) -> drawing.Chart:
     if kind not in ("lines", "heatmap"):
         raise ValueError(f"kind must be 'lines' or 'heatmap', not {kind!r}.")
-    matrix = _matrix(sweep, x, part)
-    ax = drawing.axes(ax, _FIGURE)
-    _draw(sweep, matrix, kind, ax, as_text=False)
-    return ax.figure
-
-
-def to_image(sweep: Sweep, kind: str) -> bytes:
-    matrix = _matrix(sweep, None, "total")
-    return drawing.image(
-        kind, _FIGURE, lambda ax, as_text: _draw(sweep, matrix, "lines", ax, as_text)
-    )
+    return drawing.Chart((6.4, 4.4), partial(_draw, sweep, _matrix(sweep, x, part), kind))
 
 
 def _matrix(sweep: Sweep, x: str | None, part: str) -> _Matrix:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from rich import box
 from rich.console import Console, ConsoleOptions, RenderableType
-from rich.table import Table as Grid
 from rich.text import Text
 
-from layerclock._export.tables.printing import Printable
+from layerclock._export.tables.printing import Printable, new_grid
 from layerclock._export.text import counted, duration, plain
 from layerclock._model.comparison import Change, Comparison
 from layerclock._model.records import PASSES
@@ -31,10 +29,7 @@ class Changes(Printable):
         comparison = self._comparison
         ranked = sorted(comparison.layers, key=lambda each: (each.within_noise, -_moved(each)))
         shown = {each.name for each in ranked[:_MOST_LAYERS]}
-        grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        grid.add_column(overflow="fold")
-        for heading in ("Before", "After", "Change"):
-            grid.add_column(heading, justify="right", no_wrap=True)
+        grid = new_grid([""], ("Before", "After", "Change"))
         grid.add_column(no_wrap=True)
         layers = [each for each in comparison.layers if each.name in shown]
         for change in (comparison.step, *comparison.phases.values(), None, *layers):

@@ -9,8 +9,8 @@ from rich.cells import cell_len, chop_cells
 from rich.table import Table as Grid
 from rich.text import Text
 
-from layerclock._export.tables.lines import Cost, Line, share
-from layerclock._export.text import in_unit, percent, printable
+from layerclock._export.tables.lines import Line, cells_of
+from layerclock._export.text import printable
 from layerclock._model.profile import Profile
 
 _BAR = 10
@@ -63,30 +63,17 @@ def layout(
 def _figures(
     profile: Profile, layers: Sequence[Line], rest: Sequence[Line], unit: float
 ) -> dict[str, list[str]]:
-    def time(cost: Cost | None, missing: str) -> str:
-        return in_unit(cost.median, unit) if cost else missing
-
-    lines = [*layers, *rest]
-    blanks = ["-"] * len(layers) + [""] * len(rest)
-    totals = [time(Cost.sum([each.forward, each.backward, each.undivided]), "-") for each in lines]
-    if any(line.backward for line in lines):
-        columns = {
-            "Forward": list(map(time, (line.forward for line in lines), blanks)),
-            "Backward": list(map(time, (line.backward for line in lines), blanks)),
-            "Total": totals,
-        }
-    else:
-        columns = {"Time": totals}
-    if profile.bootstraps is not None:
-        columns["Bootstraps"] = [
-            "-" if x.bootstraps is None else f"{x.bootstraps:,}" for x in lines
-        ]
-    if profile.step_host:
-        columns["Host"] = [time(line.host, "-") for line in lines]
-    if any(line.spread is not None for line in lines):
-        columns["Spread"] = ["" if each.spread is None else f"±{each.spread:.0%}" for each in lines]
-    weights = (line.weight() for line in lines)
-    return columns | {"Share": [percent(share(each, profile)) if each else "" for each in weights]}
+    """Without the columns that would say nothing."""
+    cells = cells_of([*layers, *rest], profile, unit)
+    columns = {heading: [cell.text for cell in column] for heading, column in cells.items()}
+    for heading in ("Forward", "Backward"):  # what is no layer has no pass to miss
+        columns[heading][len(layers) :] = (x.strip("-") for x in columns[heading][len(layers) :])
+    if all(cell.value is None for cell in cells["Backward"]):
+        del columns["Forward"], columns["Backward"]
+        columns = {"Time": columns.pop("Total"), **columns}
+    return {
+        heading: texts for heading, texts in columns.items() if heading != "Spread" or any(texts)
+    }
 
 
 def _bar(fraction: float) -> str:

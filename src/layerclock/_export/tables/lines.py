@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import statistics
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
 
-from layerclock._export.text import counted
-from layerclock._model.profile import Profile, Row, Timing
+from layerclock._analysis.costs import Cost, children_of, counts_in, counts_of, share, spread
+from layerclock._export.text import counted, in_unit, percent
+from layerclock._model.profile import COLUMNS, Profile, Row
 from layerclock._model.records import PASSES, PHASES
 from layerclock._runtime.selection import positive_or_none
 
@@ -33,20 +35,9 @@ class View:
         return self.sort is None and self.top is None and not self.by_type
 
 
-class Cost(NamedTuple):
-    """`weight` is the median times the steps in which it ran, so one stall does not sway it."""
-
-    median: float
-    weight: float
-
-    @classmethod
-    def of(cls, timing: Timing | None) -> Cost | None:
-        return cls(timing.median, timing.median * timing.count) if timing else None
-
-    @classmethod
-    def sum(cls, costs: Iterable[Cost | None]) -> Cost | None:
-        present = [cost for cost in costs if cost]
-        return cls(*map(sum, zip(*present, strict=True))) if present else None
+class Cell(NamedTuple):
+    value: float | None  # to sort by
+    text: str
 
 
 @dataclass(frozen=True)
@@ -61,7 +52,7 @@ class Line:
     branches: str = ""  # the lines of the tree to its left
     note: str | None = None
     is_remainder: bool = False
-    bootstraps: int | None = None
+    counts: Mapping[str, int] = field(default_factory=dict)
 
     def weight(self, part: str | None = None) -> float:
         """That of one pass, or of everything."""
@@ -69,28 +60,30 @@ class Line:
         return sum(cost.weight for cost in (*parts, self.undivided) if cost)
 
 
-def share(weight: float, profile: Profile) -> float:
-    return weight / (profile.step.median * profile.step.count or 1)
+def cells_of(lines: Sequence[Line], profile: Profile, unit: float) -> dict[str, list[Cell]]:
+    """The columns of figures in a table or a page, by heading."""
 
+    def column(
+        values: Iterable[Any], shown: Callable[[Any], str], missing: str = "-"
+    ) -> list[Cell]:
+        return [Cell(value, missing if value is None else shown(value)) for value in values]
 
-def spread(timing: Timing | None) -> float | None:
-    """Half the interquartile range over the median."""
-    if timing is None or len(timing.samples) < 4 or not timing.median:
-        return None
-    low, _, high = statistics.quantiles(timing.samples, method="inclusive")
-    return (high - low) / 2 / timing.median
+    def times(*parts: str) -> list[Cell]:
+        costs = (Cost.sum(getattr(line, part) for part in parts) for line in lines)
+        return column(
+            (cost.median if cost else None for cost in costs), partial(in_unit, unit=unit)
+        )
 
-
-def children_of(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    """Rows by the path of their nearest ancestor among `rows`; "" for those with none."""
-    children: dict[str, list[Row]] = {"": []}
-    for row in rows:
-        parent = row.path.rpartition("/")[0]
-        while parent not in children:
-            parent = parent.rpartition("/")[0]
-        children[parent].append(row)
-        children[row.path] = []
-    return children
+    columns = {each.title(): times(each) for each in PASSES}
+    columns["Total"] = times(*PASSES, "undivided")
+    for name in counts_in(profile):
+        counts = (line.counts.get(name) for line in lines)
+        columns[str(COLUMNS[name].heading)] = column(counts, "{:,}".format)
+    if profile.step_host:
+        columns["Host"] = times("host")
+    columns["Spread"] = column((line.spread for line in lines), "±{:.0%}".format, "")
+    shares = (share(line.weight(), profile) or None for line in lines)
+    return columns | {"Share": column(shares, percent, "")}
 
 
 def line_of(row: Row, label: str, own: bool) -> Line:
@@ -108,7 +101,7 @@ def line_of(row: Row, label: str, own: bool) -> Line:
         host=Cost.of(host),
         spread=spread(both),
         note=row.note,
-        bootstraps=row.bootstraps,
+        counts=counts_of(row),
     )
 
 
@@ -116,14 +109,10 @@ def _merged(label: str, type: str, lines: Sequence[Line]) -> Line:
     forward = Cost.sum(line.forward for line in lines)
     backward = Cost.sum(line.backward for line in lines)
     host = Cost.sum(line.host for line in lines)
-    counts = [line.bootstraps for line in lines if line.bootstraps is not None]
-    return Line(
-        label, type, forward, backward, host=host, bootstraps=sum(counts) if counts else None
-    )
-
-
-def _bootstraps_besides(whole: int | None, parts: Sequence[Row]) -> int | None:
-    return whole and whole - sum(part.bootstraps or 0 for part in parts)
+    counts: Counter[str] = Counter()
+    for line in lines:
+        counts.update(line.counts)
+    return Line(label, type, forward, backward, host=host, counts=counts)
 
 
 def _shown_rows(profile: Profile, depth: int | None) -> list[Row]:
@@ -153,7 +142,7 @@ def own_lines(profile: Profile, depth: int | None = None) -> list[tuple[Row, Lin
     def own_line(row: Row) -> Line:
         label = f"{row.path} (own)" if children[row.path] else row.path
         line = line_of(row, label, own=depth is None or row.depth < depth)
-        return replace(line, bootstraps=_bootstraps_besides(row.bootstraps, children[row.path]))
+        return replace(line, counts=counts_of(row, children[row.path]))
 
     return [(row, own_line(row)) for row in rows]
 
@@ -189,8 +178,7 @@ def rest_lines(profile: Profile, view: View) -> list[Line]:
         forward, backward = outside
         width = spread(profile._outside.get(None))
         line = Line("outside layers", "", forward, backward, host=host(None), spread=width)
-        bootstraps = _bootstraps_besides(profile.bootstraps, children_of(profile.layers)[""])
-        lines.append(replace(line, bootstraps=bootstraps))
+        lines.append(replace(line, counts=counts_of(profile, children_of(profile.layers)[""])))
     lines += [
         Line(phase, undivided=Cost.of(timing), host=host(phase), spread=spread(timing))
         for phase in PHASES

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rich import box
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.table import Table as Grid
 from rich.text import Text
 
 from layerclock._export.tables import prose
-from layerclock._export.tables.printing import Printable
+from layerclock._export.tables.printing import Printable, new_grid
 from layerclock._export.text import counted, in_unit, percent, plain, unit_for
 from layerclock._model.ops import LayerOps, Op, Ops, PassOps
 from layerclock._model.records import PASSES
@@ -71,11 +70,8 @@ class OpTable(Printable):
             yield plain(_verdict(shown[0]), "bold")
 
     def _grid(self, passes: Sequence[_Pass], unit: float) -> Grid:
-        grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
         fused = any(op.holds for each in passes for op in each.found.ops)
-        grid.add_column("Kernel" if fused else "Op", overflow="fold")
-        for heading in ("Calls", "Time", "Share"):
-            grid.add_column(heading, justify="right", no_wrap=True)
+        grid = new_grid(["Kernel" if fused else "Op"], ("Calls", "Time", "Share"))
         if fused:
             grid.add_column("Holds", overflow="fold", style="dim")
         for each in passes:

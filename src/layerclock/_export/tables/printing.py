@@ -5,8 +5,12 @@ from __future__ import annotations
 import io
 import shutil
 import sys
+from collections.abc import Sequence
+from typing import Any
 
+from rich import box
 from rich.console import Console
+from rich.table import Table as Grid
 
 _NARROWEST, _WIDEST, _NOTEBOOK_WIDTH = 60, 120, 110
 _ASCII = str.maketrans("├└│─█▏▎▍▌▋▊▉±×µ…", "|`|-#   ####~xu~")
@@ -29,6 +33,16 @@ class Printable:
         console = Console(file=io.StringIO(), width=width, record=True, force_jupyter=False)
         console.print(self)
         return console
+
+
+def new_grid(names: Sequence[Any], figures: Sequence[str], justify: Any = "left") -> Grid:
+    """Names are folded where they are long. Figures never are."""
+    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for heading in names:
+        grid.add_column(heading, justify=justify, overflow="fold")
+    for heading in figures:
+        grid.add_column(heading, justify="right", no_wrap=True)
+    return grid
 
 
 def _encodable(text: str) -> str:

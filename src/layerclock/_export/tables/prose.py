@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from layerclock._export.tables.lines import Cost, Line, own_lines, share, spread
+from layerclock._analysis.costs import Cost, share, spread
+from layerclock._export.tables.lines import Line, own_lines
 from layerclock._export.text import counted, dimensions, duration, percent, printable
 from layerclock._model.profile import Profile, Row
 from layerclock._model.records import PASSES

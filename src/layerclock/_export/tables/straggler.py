@@ -6,11 +6,10 @@ import statistics
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from rich import box
 from rich.console import RenderableType
-from rich.table import Table as Grid
 
 from layerclock._analysis.merging import WAITING_PHASES, busy_seconds
+from layerclock._export.tables.printing import new_grid
 from layerclock._export.tables.prose import where
 from layerclock._export.text import duration, plain
 from layerclock._model.profile import Profile
@@ -23,7 +22,7 @@ _LEVEL = 1.05  # replicas closer than this have no straggler worth naming
 _Part: TypeAlias = tuple[str, float, float]  # its name, the slowest's median and the others'
 
 
-class _Field:
+class _Gaps:
     """The slowest replica against the others."""
 
     def __init__(self, profile: Profile) -> None:
@@ -37,15 +36,12 @@ class _Field:
 
 
 def describe(profile: Profile) -> Iterator[RenderableType]:
-    field = _Field(profile)
-    if field.is_level:
+    gaps = _Gaps(profile)
+    if gaps.is_level:
         yield plain(verdict(profile))
         return
-    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    grid.add_column("Phase or layer", overflow="fold")
-    for heading in ("Straggler", "Others", "Behind by"):
-        grid.add_column(heading, justify="right", no_wrap=True)
-    for line in (*field.phases, *(layer for layer in field.layers if _gap(layer) > 0)):
+    grid = new_grid(["Phase or layer"], ("Straggler", "Others", "Behind by"))
+    for line in (*gaps.phases, *(layer for layer in gaps.layers if _gap(layer) > 0)):
         name, own, theirs = line
         gap = duration(_gap(line)) if _gap(line) > 0 else ""
         grid.add_row(*map(plain, (name, duration(own), duration(theirs), gap)))
@@ -55,14 +51,14 @@ def describe(profile: Profile) -> Iterator[RenderableType]:
 
 
 def verdict(profile: Profile) -> str:
-    field = _Field(profile)
-    if field.is_level:
-        return f"The {len(profile.replicas)} replicas are level: {field.facts}."
-    worst = max((phase for phase in field.phases if phase[0] not in WAITING_PHASES), key=_gap)
+    gaps = _Gaps(profile)
+    if gaps.is_level:
+        return f"The {len(profile.replicas)} replicas are level: {gaps.facts}."
+    worst = max((phase for phase in gaps.phases if phase[0] not in WAITING_PHASES), key=_gap)
     # A pass is named by its layer if one layer makes up most of the gap.
-    if worst[0] in PASSES and field.layers and _gap(field.layers[0]) > _gap(worst) / 2:
-        worst = field.layers[0]
-    return f"Straggler: {field.facts}. It loses most in {worst[0]}."
+    if worst[0] in PASSES and gaps.layers and _gap(gaps.layers[0]) > _gap(worst) / 2:
+        worst = gaps.layers[0]
+    return f"Straggler: {gaps.facts}. It loses most in {worst[0]}."
 
 
 def _gap(line: _Part) -> float:

@@ -6,13 +6,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from rich import box
 from rich.console import Console, ConsoleOptions, RenderableType
-from rich.table import Table as Grid
 from rich.text import Text
 
-from layerclock._export.tables.lines import spread
-from layerclock._export.tables.printing import Printable
+from layerclock._analysis.costs import spread
+from layerclock._export.tables.printing import Printable, new_grid
 from layerclock._export.tables.prose import EXECUTION_NAMES
 from layerclock._export.text import dimensions, in_unit, plain, unit_for
 from layerclock._model.sweep import Point, Sweep
@@ -66,11 +64,9 @@ class SweepTable(Printable):
         has_backward = any(seconds_of(point, "backward") for point in sweep)
         parts = ["forward", "backward", "total"] if has_backward else ["forward"]
 
-        grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        for name in sweep._axes:
-            grid.add_column(plain(name), justify="right", overflow="fold")
-        for heading in (*map(str.title, parts), "Spread", "Params"):
-            grid.add_column(heading, justify="right", no_wrap=True)
+        grid = new_grid(
+            list(map(plain, sweep._axes)), (*map(str.title, parts), "Spread", "Params"), "right"
+        )
         grid.add_column(no_wrap=True, style="yellow")
         for point in sweep:
             times = [seconds_of(point, part) for part in parts]

@@ -5,18 +5,23 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable
+from functools import partialmethod
 from typing import Any
 
 import keras
 
 from layerclock._errors import LayerclockError, log
 from layerclock._frameworks.dispatch import framework_for
-from layerclock._frameworks.keras import libraries
 from layerclock._frameworks.keras.epoch_scalars import EpochScalars
+from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.watch import Watch
 from layerclock._model.profile import Profile
-from layerclock._model.records import Mode
+from layerclock._model.records import MODES, Mode
 from layerclock._runtime.selection import Selection, window_or_none
+
+
+def _for_each_mode(method: Any) -> list[Any]:
+    return [partialmethod(method, mode) for mode in MODES]
 
 
 class Callback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -60,52 +65,19 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         """What has been timed so far; None before the first step."""
         return self._watch.profile
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        self._begin("train")
-
     def on_test_begin(self, logs: Any = None) -> None:
         library = libraries.of(self.model)
         if self._mode != "train" or not (library and library.is_validating(self.model)):
             self._begin("test")
 
-    def on_predict_begin(self, logs: Any = None) -> None:
-        self._begin("predict")
-
-    def on_train_end(self, logs: Any = None) -> None:
-        self._end("train")
-
-    def on_test_end(self, logs: Any = None) -> None:
-        self._end("test")
-
-    def on_predict_end(self, logs: Any = None) -> None:
-        self._end("predict")
-
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._scalars:
             self._scalars.write(lambda: self.profile, epoch)
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._begin_batch("train", batch)
-
-    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._begin_batch("test", batch)
-
-    def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._begin_batch("predict", batch)
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._end_batch("train", batch)
-
-    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._end_batch("test", batch)
-
-    def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._end_batch("predict", batch)
-
     def _session(self) -> Any:
         return framework_for(self.model).sessions.get(id(self.model))
 
-    def _begin(self, mode: Mode) -> None:
+    def _begin(self, mode: Mode, logs: Any = None) -> None:
         self._watch.forget()
         self._mode, self._steps_done = mode, 0
         framework = framework_for(self.model)  # any refusal comes now, not hours into the run
@@ -118,7 +90,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             if mode == "train":
                 self._session().begin_fit()
 
-    def _end(self, mode: Mode) -> None:
+    def _end(self, mode: Mode, logs: Any = None) -> None:
         if mode != self._mode:
             return
         self._mode = None
@@ -135,7 +107,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             self._scalars.write(lambda: self.profile, 0)
         self._watch.show()
 
-    def _begin_batch(self, mode: Mode, batch: int) -> None:
+    def _begin_batch(self, mode: Mode, batch: int, logs: Any = None) -> None:
         if mode != self._mode or self._window is None:
             return
         self._batch = batch
@@ -155,6 +127,12 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         if mode == "train":
             self._session().join_batch()
 
-    def _end_batch(self, mode: Mode, batch: int) -> None:
+    def _end_batch(self, mode: Mode, batch: int, logs: Any = None) -> None:
         if mode == self._mode and self._window is not None:
             self._steps_done += batch - self._batch + 1
+
+    on_train_begin = partialmethod(_begin, "train")
+    on_predict_begin = partialmethod(_begin, "predict")
+    on_train_end, on_test_end, on_predict_end = _for_each_mode(_end)
+    on_train_batch_begin, on_test_batch_begin, on_predict_batch_begin = _for_each_mode(_begin_batch)
+    on_train_batch_end, on_test_batch_end, on_predict_batch_end = _for_each_mode(_end_batch)

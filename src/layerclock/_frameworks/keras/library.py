@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+import importlib
+import sys
+from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol
 
 from layerclock._frameworks.patching import Function
+from layerclock._frameworks.versions import keras_complaint
 from layerclock._model.records import Phase
 
 
-class KerasLibrary(ABC):
-    def __init__(self, module: Any, node_type: type) -> None:
-        self.module = module
-        self.node_type = node_type  # of whatever can have a row
-        self.layers = module.layers
+class KerasLibrary(Protocol):
+    module: Any
+    node_type: type  # of whatever can have a row
 
     # Hooks
 
-    @abstractmethod
     def hook_layer_calls(self, undo: ExitStack, hook: Function) -> None:
         """`hook(original, layer, ...)` calls a layer, or an operation of a functional model."""
 
-    @abstractmethod
     def hook_single_steps(self, undo: ExitStack, hook: Function) -> None:
         """`hook(weak reference to the model, step, batch)` runs one step on one batch."""
 
-    @abstractmethod
     def phase_methods(self) -> dict[Phase, list[tuple[type, str]]]:
         """The methods of Keras's own that carry out each phase. Overrides run inside them."""
 
@@ -51,43 +49,34 @@ class KerasLibrary(ABC):
 
     # Models and layers
 
-    @abstractmethod
     def is_symbolic(self, args: Any, kwargs: Any) -> bool:
         """Whether a call only adds to a functional model."""
 
-    @abstractmethod
     def is_validating(self, model: Any) -> bool:
         """Whether an `evaluate` is the one that `fit` runs after an epoch."""
 
-    @abstractmethod
     def steps_per_execution(self, model: Any) -> int: ...
 
-    @abstractmethod
     def parts_of(self, layer: Any) -> list[Any]:
         """The layers and operations that `layer` holds directly."""
 
-    @abstractmethod
     def weights_of(self, layer: Any) -> list[Any]: ...
 
     def is_leaf(self, layer: Any) -> bool:
         """These call their children once for each time step, or bypass them."""
-        return isinstance(layer, self.layers.RNN | self.layers.TimeDistributed)
+        return isinstance(layer, self.module.layers.RNN | self.module.layers.TimeDistributed)
 
     # Running a layer apart from its training
 
-    @abstractmethod
     def state_of(self, holder: Any) -> list[Any]:
         """The `tf.Variable`s of anything of this library's that has some."""
 
-    @abstractmethod
     def global_state(self) -> list[Any]:
         """The holders of the random state that belongs to no layer."""
 
-    @abstractmethod
     def pending_losses(self, layer: Any) -> list[Any]:
         """The lists and sets that `add_loss` fills."""
 
-    @abstractmethod
     def built_input_shapes(self, layer: Any) -> list[Any]:
         """One for each argument. Empty if they are not known."""
 
@@ -100,3 +89,27 @@ class KerasLibrary(ABC):
             layer,
             *(each for part in self.parts_of(layer) for each in self.with_sublayers(part)),
         ]
+
+
+class _Libraries(list[KerasLibrary]):
+    """Those that the user has imported, and that can be timed."""
+
+    def refresh(self, modules: Mapping[str, str]) -> None:
+        """`modules` names, for each library that a backend supports, the module with `LIBRARY`."""
+        for name, module in modules.items():
+            loaded = sys.modules.get(name)
+            is_new = hasattr(loaded, "Model") and all(each.module is not loaded for each in self)
+            if is_new and keras_complaint(loaded) is None:
+                self.append(importlib.import_module(module).LIBRARY)
+
+    def of(self, layer: Any) -> KerasLibrary | None:
+        for library in self:
+            if isinstance(layer, library.node_type):
+                return library
+        return None
+
+    def steps_per_execution(self, model: Any) -> int:
+        return library.steps_per_execution(model) if (library := self.of(model)) else 1
+
+
+libraries = _Libraries()

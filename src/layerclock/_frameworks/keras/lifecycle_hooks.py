@@ -23,11 +23,10 @@ def install(undo: ExitStack, library: KerasLibrary, sessions: Sessions) -> None:
         "on_test_end": _end_validation,
     }
     for mode in MODES:
-        for end, timing in (("begin", _timing_batch_begin), ("end", _timing_batch_end)):
-            event = f"on_{mode}_batch_{end}"
-            replace(undo, owner, event, timing(sessions, mode, vars(owner)[event]))
+        hooks[f"on_{mode}_batch_begin"] = functools.partial(_begin_batch, mode)
+        hooks[f"on_{mode}_batch_end"] = functools.partial(_end_batch, mode)
     for event, hook in hooks.items():
-        patch(undo, owner, event, functools.partial(_dispatch, sessions, hook))
+        replace(undo, owner, event, _dispatching(sessions, hook, vars(owner)[event]))
 
 
 def follow_fit(
@@ -42,32 +41,26 @@ def follow_fit(
             session.end_fit()
 
 
-def _dispatch(
-    sessions: Sessions,
-    hook: Function,
-    original: Function,
-    callbacks: Any,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    """Call `hook(session, send)`, where `send` runs the callbacks and returns their seconds."""
+def _dispatching(sessions: Sessions, hook: Function, original: Function) -> Function:
+    """It calls `hook(session, send)`, where `send` runs the callbacks and returns their seconds."""
 
-    session = sessions.get(id(callbacks.model))
-    if session is None:
-        original(callbacks, *args, **kwargs)
-        return
+    @functools.wraps(original)
+    def dispatch(callbacks: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (session := sessions.get(id(callbacks.model))) is None:
+            return original(callbacks, *args, **kwargs)
 
-    def send() -> float:
-        start, nested = perf_counter(), session.in_callbacks
-        try:
-            session.in_callbacks = True
-            original(callbacks, *args, **kwargs)
-        finally:
-            session.in_callbacks = nested
-        return perf_counter() - start
+        def send() -> float:
+            start, nested = perf_counter(), session.in_callbacks
+            try:
+                session.in_callbacks = True
+                original(callbacks, *args, **kwargs)
+            finally:
+                session.in_callbacks = nested
+            return perf_counter() - start
 
-    hook(session, send)
+        return hook(session, send)
+
+    return dispatch
 
 
 def _begin_epoch(session: KerasSession, send: Function) -> None:
@@ -95,44 +88,15 @@ def _end_validation(session: KerasSession, send: Function) -> None:
     session.validating = False
 
 
-# The next two run for every batch, timed or not, so each is one flat function.
+def _begin_batch(mode: Mode, session: KerasSession, send: Function) -> None:
+    start, seconds = perf_counter(), send()
+    in_fit = session.fitting if mode == "train" else mode == "test" and session.validating
+    session.batches[mode] = (start, seconds, in_fit)
 
 
-def _timing_batch_begin(sessions: Sessions, mode: Mode, original: Function) -> Function:
-    @functools.wraps(original)
-    def begin_batch(callbacks: Any, /, *args: Any, **kwargs: Any) -> Any:
-        session = sessions.get(id(callbacks.model))
-        if session is None:
-            return original(callbacks, *args, **kwargs)
-        start, nested = perf_counter(), session.in_callbacks
-        try:
-            session.in_callbacks = True
-            original(callbacks, *args, **kwargs)
-        finally:
-            session.in_callbacks = nested
-        in_fit = session.fitting if mode == "train" else mode == "test" and session.validating
-        session.batches[mode] = (start, perf_counter() - start, in_fit)
-        return None
-
-    return begin_batch
-
-
-def _timing_batch_end(sessions: Sessions, mode: Mode, original: Function) -> Function:
-    @functools.wraps(original)
-    def end_batch(callbacks: Any, /, *args: Any, **kwargs: Any) -> Any:
-        session = sessions.get(id(callbacks.model))
-        if session is None:
-            return original(callbacks, *args, **kwargs)
-        start, nested = perf_counter(), session.in_callbacks
-        begun, seconds, in_fit = session.batches.pop(mode, (start, 0.0, False))
-        try:
-            session.in_callbacks = True
-            original(callbacks, *args, **kwargs)
-        finally:
-            session.in_callbacks = nested
-        end = perf_counter()
-        callback_seconds = (seconds + end - start) / session.steps_per_execution
-        session.journal.batches.add((mode, callback_seconds, end - begun if in_fit else None))
-        return None
-
-    return end_batch
+def _end_batch(mode: Mode, session: KerasSession, send: Function) -> None:
+    begun, seconds, in_fit = session.batches.pop(mode, (0.0, 0.0, False))
+    callback_seconds = (seconds + send()) / session.steps_per_execution
+    session.journal.batches.add(
+        (mode, callback_seconds, perf_counter() - begun if in_fit else None)
+    )

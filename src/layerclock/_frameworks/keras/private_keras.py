@@ -18,6 +18,8 @@ from layerclock._model.records import Phase
 
 
 class _Keras3(KerasLibrary):
+    module, node_type = keras, keras.Operation
+
     def hook_layer_calls(self, undo: ExitStack, hook: Function) -> None:
         def call_operation(original: Function, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
             """One such as `x + y` has a row if it is part of a functional model."""
@@ -86,4 +88,4 @@ class _Keras3(KerasLibrary):
         return [shape for shape in (layer._build_shapes_dict or {}).values() if shape is not None]
 
 
-LIBRARY = _Keras3(keras, keras.Operation)
+LIBRARY = _Keras3()

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import Any, TypeAlias
 
-from layerclock._frameworks.keras import libraries
+from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.versions import keras_caveats
 from layerclock._model.records import Mode
 from layerclock._runtime.layer_tree import Anatomy

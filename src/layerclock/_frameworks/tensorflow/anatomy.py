@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from layerclock._frameworks.keras import libraries
+from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.tensorflow import private_tf
 from layerclock._runtime.layer_tree import LayerNode
 
@@ -28,7 +28,7 @@ def is_built(model: Any) -> bool:
 def named_parts(holder: Any) -> list[tuple[str, Any]]:
     library = libraries.of(holder)
     parts = library.parts_of(holder) if library else _layers_held_by(holder, tf.Module)
-    inputs = tuple(library.layers.InputLayer for library in libraries.known)
+    inputs = tuple(library.module.layers.InputLayer for library in libraries)
     return [(part.name, part) for part in parts if not isinstance(part, inputs)]
 
 
@@ -58,5 +58,5 @@ def caveat_for(node: LayerNode) -> str | None:
 
 
 def _layers_held_by(module: Any, *others: type, recursive: bool = False) -> list[Any]:
-    kinds = (*others, *(library.layers.Layer for library in libraries.known))
+    kinds = (*others, *(library.module.layers.Layer for library in libraries))
     return private_tf.held_by(module, kinds, recursive)

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from layerclock._frameworks.keras import libraries
+from layerclock._errors import log
+from layerclock._frameworks.keras import step_functions
+from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.protocol import Framework
 from layerclock._frameworks.tensorflow import (
     anatomy,
@@ -16,8 +18,9 @@ from layerclock._frameworks.tensorflow import (
     summaries,
 )
 from layerclock._frameworks.tensorflow.hooks import scopes, stages
+from layerclock._frameworks.tensorflow.markers.function_calls import SEEDED_OPS_RESTART
 from layerclock._frameworks.tensorflow.session import TensorFlowSession, sessions
-from layerclock._frameworks.tensorflow.single_layer.runner import Runner
+from layerclock._frameworks.tensorflow.single_layer.layer_bench import Runner
 from layerclock._microbench.runner import LayerRunner
 from layerclock._model.ops import Ops
 from layerclock._model.profile import Profile
@@ -38,7 +41,13 @@ class TensorFlow(Framework):
     records_gradients = staticmethod(private_tf.tape_is_active)
 
     def instrument(self, model: Any, selection: Selection) -> None:
-        instrumenting.start(_checked_session(model, selection))
+        with sessions.adding(session := _checked_session(model, selection)) as previous:
+            instrumenting.install_hooks(session)
+            if previous is None:
+                session.renewed_step_functions = step_functions.renew(model)
+            else:
+                session.renewed_step_functions = previous.has_seeded_ops
+                session.fitting = previous.fitting
 
     def report(self, model: Any, mode: Mode | None) -> Profile:
         return sessions.session_of(model, model.name).report(mode)
@@ -47,7 +56,10 @@ class TensorFlow(Framework):
         sessions.session_of(model, model.name).clear()
 
     def remove(self, model: Any) -> None:
-        instrumenting.stop(model)
+        if session := sessions.remove(id(model)):
+            step_functions.restore(model)
+            if session.has_seeded_ops:
+                log.warning("layerclock: %s", SEEDED_OPS_RESTART)
 
     def find_libraries(self) -> None:
         libraries.refresh(_LIBRARIES)
@@ -56,7 +68,7 @@ class TensorFlow(Framework):
         _checked_session(model, selection)
 
     def enter(self, scope: Scope) -> AbstractContextManager[object]:
-        return scopes.Region(scope) if scope.kind is Kind.REGION else scopes.StepStart(scope)
+        return scopes.Region(scope) if scope.kind is Kind.REGION else scopes.Inside(scope)
 
     def diagnose(self) -> Iterator[tuple[str, str]]:
         return diagnosis.lines(self)

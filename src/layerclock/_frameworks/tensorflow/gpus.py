@@ -9,12 +9,13 @@ from typing import Any, cast
 import tensorflow as tf
 
 from layerclock import _core
+from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError
 from layerclock._frameworks.tensorflow import anatomy, private_tf
 from layerclock._frameworks.tensorflow.op import op_library
 from layerclock._frameworks.tensorflow.session import TensorFlowSession
 from layerclock._runtime.session import Replica
-from layerclock._runtime.streams import SharedStream, stream_names
+from layerclock._runtime.streams import SharedStream
 
 
 def check() -> None:
@@ -52,7 +53,7 @@ class Gpu(SharedStream):
             records = _core.read(position)[0]
             own = (records["channel"] == 0) & (records["tag"] == tag)
             self._number = int(records["stream"][own][0])
-            stream_names[self._number] = self.name
+            collector.stream_names[self._number] = self.name
         return self._number
 
 
@@ -71,7 +72,7 @@ def gpu_of(device: str) -> Gpu | None:
 def name_streams(devices: Iterable[str]) -> None:
     """So that a profile can say which GPUs its markers ran on."""
     for gpu in filter(None, map(gpu_of, devices)):
-        stream_names[gpu.number] = gpu.name
+        collector.stream_names[gpu.number] = gpu.name
 
 
 def home_of(replica: Replica) -> Gpu | None:

@@ -1,11 +1,10 @@
-"""Start and stop following a model."""
+"""Make the session of a model, and put the hooks for it in place."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from layerclock._errors import log
-from layerclock._frameworks.keras import libraries, step_functions
+from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.tensorflow import anatomy, gpus
 from layerclock._frameworks.tensorflow.hooks import (
     gradient_hooks,
@@ -20,7 +19,7 @@ from layerclock._frameworks.tensorflow.op import op_library
 from layerclock._frameworks.tensorflow.session import TensorFlowSession, sessions
 from layerclock._runtime.selection import Selection
 
-_HOOKS = (gradient_hooks, module_hooks, op_labels, phase_hooks, replica_hooks, function_calls)
+_HOOKS = (gradient_hooks, op_labels, phase_hooks, replica_hooks, function_calls)
 
 
 def new_session(model: Any, selection: Selection) -> TensorFlowSession:
@@ -35,24 +34,7 @@ def new_session(model: Any, selection: Selection) -> TensorFlowSession:
 def install_hooks(session: TensorFlowSession) -> None:
     for hooks in _HOOKS:
         sessions.install(hooks.install)
-    for library in libraries.known:
+    for library in libraries:
         sessions.install(keras_hooks.install, library)
     if anatomy.is_plain_module(session.model()):
         module_hooks.hook_modules_of(session)
-
-
-def start(session: TensorFlowSession) -> None:
-    with sessions.adding(session) as previous:
-        if previous is None:
-            install_hooks(session)
-            session.renewed_step_functions = step_functions.renew(session.model())
-        else:
-            session.renewed_step_functions = previous.has_seeded_ops
-            session.fitting = previous.fitting
-
-
-def stop(model: Any) -> None:
-    if session := sessions.remove(id(model)):
-        step_functions.restore(model)
-        if session.has_seeded_ops:
-            log.warning("layerclock: %s", function_calls.SEEDED_OPS_RESTART)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError
-from layerclock._frameworks.keras import libraries
+from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.tensorflow import gpus, instrumenting, private_tf
 from layerclock._frameworks.tensorflow.anatomy import weights_of

@@ -13,8 +13,14 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.distribute import distribute_lib, input_lib, mirrored_run
-from tensorflow.python.eager import backprop, backprop_util, context, execute, imperative_grad
-from tensorflow.python.eager import record as tape_record
+from tensorflow.python.eager import (
+    backprop,
+    backprop_util,
+    context,
+    execute,
+    imperative_grad,
+    record,
+)
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.eager.polymorphic_function.atomic_function import (
     AtomicFunction,
@@ -32,7 +38,7 @@ from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 from tensorflow.python.profiler import trace
 from tensorflow.python.saved_model import save_context
 
-from layerclock._frameworks.patching import Function, patch, wrap
+from layerclock._frameworks.patching import Function, wrap
 
 __all__ = ["FunctionDef", "NodeDef"]
 
@@ -45,49 +51,53 @@ is_saving = save_context.in_save_context
 profiler_is_recording: Callable[[], bool] = (
     trace.enabled if callable(trace.enabled) else lambda: trace.enabled
 )
-tape_is_active = tape_record.could_possibly_record
-off_the_tape = tape_record.stop_recording
+tape_is_active = record.could_possibly_record
+off_the_tape = record.stop_recording
+
+# What is hooked, with the arguments that a hook gets after the original function.
+
+# (...) runs a whole backward pass, of a tape or of a graph.
+BACKWARD_PASSES = [(imperative_grad, "imperative_grad"), (gradients_util, "_GradientsHelper")]
+# (type, inputs, attrs, outputs) puts an op on the tape from Python.
+OP_RECORDING = [(execute, "record_gradient")]
+# (type, outputs, inputs, backward_function, ...) puts that function on the tape.
+FUNCTION_RECORDING = [(record, "record_operation"), (record, "record_operation_backprop_only")]
+# (scope, op, ...) differentiates one op of a graph.
+GRAPH_GRADIENTS = [(gradients_util, "_MaybeCompile")]
+# (terms, ...) adds tensors, among them the gradients of one tensor.
+GRADIENT_SUMS = [(gen_math_ops, "add_n"), (backprop_util, "AggregateIndexedSlicesGradients")]
+# (...) traces a loop body and rewrites it, as `vectorized_map` does.
+VECTORISING = [(parallel_for, "_pfor_impl")]
+# (value, ...) makes an eager tensor of `value`, on a GPU if there is one.
+CONVERSIONS = [(constant_op, "convert_to_eager_tensor")]
+# (function, *tensors) runs a traced function, or adds a call of it to a graph.
+FUNCTION_CALLS = [(AtomicFunction, "call_flat")]
+# (strategy, function, args, kwargs) runs the function in a thread for each replica. The threads
+# take turns, and change over when one ends or makes a merge call.
+REPLICA_CALLS = [(mirrored_run, "_call_for_each_replica")]
+# (context, function, args, kwargs) has the main thread run the function for all replicas.
+MERGE_CALLS = [(mirrored_run._MirroredReplicaContext, "_merge_call")]
+STRATEGY_RUNS = [(distribute_lib.StrategyBase, "run")]
+DATA_METHODS = [
+    (iterator, name)
+    for iterator in (OwnedIterator, input_lib.DistributedIteratorBase)
+    for name in ("__next__", "get_next", "get_next_as_optional")
+]
+REDUCE_METHODS = [
+    (distribute_lib.StrategyBase, "reduce"),
+    (distribute_lib.StrategyExtendedV2, "reduce_to"),
+    (distribute_lib.StrategyExtendedV2, "batch_reduce_to"),
+    (distribute_lib.ReplicaContextBase, "all_reduce"),
+]
+
 
 # Gradients
-
-
-def hook_backward_passes(undo: ExitStack, hook: Function) -> None:
-    """`hook(original, ...)` runs a whole backward pass, of a tape or of a graph."""
-    patch(undo, imperative_grad, "imperative_grad", hook)
-    patch(undo, gradients_util, "_GradientsHelper", hook)
-
-
-def hook_op_recording(undo: ExitStack, hook: Function) -> None:
-    """`hook(original, type, inputs, attrs, outputs)` puts an op on the tape from Python."""
-    patch(undo, execute, "record_gradient", hook)
-
-
-def hook_function_recording(undo: ExitStack, hook: Function) -> None:
-    """`hook(original, type, outputs, inputs, backward_function, ...)` puts that on the tape."""
-    patch(undo, tape_record, "record_operation", hook)
-    patch(undo, tape_record, "record_operation_backprop_only", hook)
 
 
 def hook_tape_gradients(undo: ExitStack, hook: Function) -> None:
     """`hook(original, type, attrs, ...)` differentiates one op on a tape."""
     undo.callback(pywrap_tfe.TFE_Py_RegisterGradientFunction, backprop._gradient_function)
     pywrap_tfe.TFE_Py_RegisterGradientFunction(wrap(backprop._gradient_function, hook))
-
-
-def hook_graph_gradients(undo: ExitStack, hook: Function) -> None:
-    """`hook(original, scope, op, ...)` differentiates one op of a graph."""
-    patch(undo, gradients_util, "_MaybeCompile", hook)
-
-
-def hook_gradient_sums(undo: ExitStack, hook: Function) -> None:
-    """`hook(original, terms, ...)` adds tensors, among them the gradients of one tensor."""
-    patch(undo, gen_math_ops, "add_n", hook)
-    patch(undo, backprop_util, "AggregateIndexedSlicesGradients", hook)
-
-
-def hook_vectorising(undo: ExitStack, hook: Function) -> None:
-    """`hook(original, ...)` traces a loop body and rewrites it, as `vectorized_map` does."""
-    patch(undo, parallel_for, "_pfor_impl", hook)
 
 
 def registered_gradient(op_type: str) -> Function:
@@ -102,7 +112,7 @@ def record_identity(op_type: str, tensor: Any, output: Any, gradient: Function) 
     """
     if not isinstance(output, EagerTensor):
         output.op._gradient_function = lambda _op, incoming: gradient(incoming)
-    tape_record.record_operation(
+    record.record_operation(
         op_type, [output], [tensor], lambda incoming: [gradient(incoming)], lambda same: [same]
     )
 
@@ -120,7 +130,7 @@ def op_callbacks() -> list[Function]:
     return callbacks
 
 
-# Modules, input and replicas
+# Modules, devices and seeds
 
 TfFunction = polymorphic_function.Function
 
@@ -137,40 +147,6 @@ def handles_of(weights: Iterable[Any]) -> Iterator[Any]:
         variable = getattr(weight, "_value", weight)
         for part in getattr(variable, "_values", [variable]):
             yield getattr(part, "_handle", None)
-
-
-def data_methods() -> list[tuple[type, str]]:
-    iterators = (OwnedIterator, input_lib.DistributedIteratorBase)
-    names = ("__next__", "get_next", "get_next_as_optional")
-    return [(iterator, name) for iterator in iterators for name in names]
-
-
-def hook_conversions(undo: ExitStack, hook: Function) -> None:
-    """`hook(original, value, ...)` makes an eager tensor of `value`, on a GPU if there is one."""
-    patch(undo, constant_op, "convert_to_eager_tensor", hook)
-
-
-def reduce_methods() -> list[tuple[type, str]]:
-    return [
-        (distribute_lib.StrategyBase, "reduce"),
-        (distribute_lib.StrategyExtendedV2, "reduce_to"),
-        (distribute_lib.StrategyExtendedV2, "batch_reduce_to"),
-        (distribute_lib.ReplicaContextBase, "all_reduce"),
-    ]
-
-
-def hook_replicas(undo: ExitStack, run_hook: Function, merge_hook: Function) -> None:
-    """Both are called as `hook(original, strategy or context, function, args, kwargs)`.
-
-    The first runs the function in a thread for each replica. The threads take turns, and change
-    over when one ends or calls the second, whose function the main thread then runs for all.
-    """
-    patch(undo, mirrored_run, "_call_for_each_replica", run_hook)
-    patch(undo, mirrored_run._MirroredReplicaContext, "_merge_call", merge_hook)
-
-
-def hook_strategy_runs(undo: ExitStack, hook: Function) -> None:
-    patch(undo, distribute_lib.StrategyBase, "run", hook)
 
 
 def is_default_strategy(strategy: Any) -> bool:
@@ -210,10 +186,6 @@ def tensor_id(tensor: Any) -> int:
     return int(tensor._id)
 
 
-def traced_before(graph: Any, count: int) -> bool:
-    return any(tensor._id < count for tensor in graph.inputs)
-
-
 def op_count(graph: Any) -> int:
     return int(graph.num_operations())
 
@@ -235,11 +207,6 @@ def runs_on_gpu(op_type: str) -> bool:
 
 def function_def(name: str) -> Any:
     return context.context().get_function_def(name)
-
-
-def hook_function_calls(undo: ExitStack, hook: Function) -> None:
-    """`hook(original, function, *tensors)` runs a traced function, or adds a call to a graph."""
-    patch(undo, AtomicFunction, "call_flat", hook)
 
 
 def traced_graph(function: Any) -> Any:
@@ -270,7 +237,7 @@ def execute_instead(
 ) -> Any:
     """Run `stand_in` for `function`. An error, once reworded, points to the user's line of code."""
     output_types = function.function_type.flat_outputs
-    with InterpolateRuntimeError(function), tape_record.stop_recording():
+    with InterpolateRuntimeError(function), record.stop_recording():
         try:
             outputs = context.context().call_function(stand_in.name, tensors, len(output_types))
         except OpError as error:

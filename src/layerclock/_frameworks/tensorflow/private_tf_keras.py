@@ -14,7 +14,7 @@ from tf_keras.src.engine.keras_tensor import KerasTensor
 from tf_keras.src.optimizers.optimizer import _BaseOptimizer
 
 from layerclock._frameworks.keras.library import KerasLibrary
-from layerclock._frameworks.patching import Function, patch
+from layerclock._frameworks.patching import Function, patch, patch_all
 from layerclock._frameworks.tensorflow import private_tf
 from layerclock._model.records import Phase
 
@@ -23,6 +23,8 @@ _OPTIMIZERS = (_BaseOptimizer, tf_keras.optimizers.legacy.Optimizer)
 
 
 class _Legacy(KerasLibrary):
+    module, node_type = tf_keras, _Layer
+
     def hook_layer_calls(self, undo: ExitStack, hook: Function) -> None:
         patch(undo, _Layer, "__call__", hook)
 
@@ -38,7 +40,7 @@ class _Legacy(KerasLibrary):
             batch = kwargs["args"][0]
             return hook(weakref.ref(model), lambda _: original(strategy, *args, **kwargs), batch)
 
-        private_tf.hook_strategy_runs(undo, run)
+        patch_all(undo, private_tf.STRATEGY_RUNS, run)
 
     def phase_methods(self) -> dict[Phase, list[tuple[type, str]]]:
         """A metric binds its methods as it is made, so it can be followed only from outside."""
@@ -96,4 +98,4 @@ class _Legacy(KerasLibrary):
         return [shape for shape in tf.nest.flatten(layer._build_input_shape) if shape is not None]
 
 
-LIBRARY = _Legacy(tf_keras, _Layer)
+LIBRARY = _Legacy()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from layerclock._frameworks.keras import libraries
+from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.tensorflow import private_tf
 
@@ -21,7 +21,7 @@ def restoring_random_state() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        others = [each for library in libraries.known for each in library.global_state()]
+        others = [each for library in libraries for each in library.global_state()]
         for seeds in (private_tf.op_seeds(), *others):
             if isinstance(seeds, random.Random):
                 undo.callback(seeds.setstate, seeds.getstate())
@@ -43,7 +43,7 @@ class VariableBackup:
     def add(self, captured: Iterable[Any]) -> None:
         """Also looks through the members again, which may have been built since."""
         holders = [*self._members, private_tf.global_generator()]
-        holders += [each for library in libraries.known for each in library.global_state()]
+        holders += [each for library in libraries for each in library.global_state()]
         for variable in (*captured, *(v for holder in holders for v in _variables_of(holder))):
             self._add(variable)
 
@@ -77,4 +77,4 @@ def _variables_of(holder: Any) -> Iterator[Any]:
             elif isinstance(each, tf.Variable):
                 yield each
             else:
-                yield from (v for library in libraries.known for v in library.state_of(each))
+                yield from (v for library in libraries for v in library.state_of(each))

@@ -26,6 +26,8 @@ class TensorFlowSession(KerasSession):
         self.renewed_step_functions = False
         self.has_seeded_ops = False
         self.module_scans = 0
+        # The modules whose `__call__` is a `tf.function`, by that function as it is bound to them.
+        self.compiled_modules: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         strategy = getattr(model, "distribute_strategy", None)
         if strategy is not None and not private_tf.is_default_strategy(strategy):
             self.spread_over(tuple(strategy.extended.worker_devices))

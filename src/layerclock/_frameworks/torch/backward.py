@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from layerclock._frameworks.patching import Function
+from layerclock._frameworks.patching import Function, patch
 from layerclock._frameworks.torch import node_owners, private_torch
 from layerclock._frameworks.torch.node_owners import Owner
 from layerclock._frameworks.torch.session import sessions
@@ -25,7 +25,7 @@ _BACKWARD, _REDUCE = Scope(Kind.PHASE, phase="backward"), Scope(Kind.PHASE, phas
 
 
 def install(undo: ExitStack) -> None:
-    private_torch.hook_backward_passes(undo, _run_backward)
+    patch(undo, *private_torch.BACKWARD_PASS, _run_backward)
 
 
 def _run_backward(original: Function, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,6 +87,7 @@ class _Pass:
         mirror = {each: start.mirror_of(forward.get(each)) for each, start in self._start.items()}
         return partial(self._before_node, mirror, gpus)
 
+    @guarded
     def _before_node(self, mirror: Positions, gpus: dict[Any, int], _: Any) -> None:
         """On a GPU this runs in the engine's own thread, where a checkpoint calls modules too."""
         tracker = thread.tracker = self._tracker

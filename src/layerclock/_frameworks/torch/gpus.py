@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from layerclock import _core
+from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError
 from layerclock._frameworks.torch.private_torch import number_of, raw_stream
-from layerclock._runtime.streams import SharedStream, stream_names
+from layerclock._runtime.streams import SharedStream
 
 
 def gpu_of(value: Any) -> int | None:
@@ -49,5 +50,5 @@ def _stream(device: int, handle: int) -> SharedStream:
         if not handle:
             torch.cuda.default_stream(device).query()  # which this call makes the device's
         stream = SharedStream(_core.stream_number(handle))
-    stream_names[stream.number] = f"GPU:{device}"
+    collector.stream_names[stream.number] = f"GPU:{device}"
     return stream

@@ -27,7 +27,7 @@ from layerclock._frameworks.torch.private_torch import compiler_is_watching, is_
 from layerclock._frameworks.torch.session import COMPILED, TorchSession, sessions
 from layerclock._frameworks.torch.tracker import thread
 from layerclock._model.records import Mode
-from layerclock._runtime.eager import OpenScope
+from layerclock._runtime.open_scope import OpenScope
 from layerclock._runtime.scopes import Kind, Scope
 
 
@@ -114,7 +114,9 @@ def _scope_of(module: Any) -> Scope:
 
 
 def _before_optimizer(*_: Any) -> None:
-    if not (is_compiling() or compiler_is_watching()) and _is_in_step():
+    """An optimizer that raises is never heard of again, so some scope must close around it."""
+    is_eager = not (is_compiling() or compiler_is_watching())
+    if is_eager and thread.tracker.positions and thread.tracker.open_scopes:
         OpenScope(thread.tracker, Scope(Kind.PHASE, phase="optimizer", name="step"))
 
 
@@ -123,8 +125,3 @@ def _after_optimizer(*_: Any) -> None:
         for last in thread.tracker.open_scopes[-1:]:
             if (last.scope.phase, last.scope.name) == ("optimizer", "step"):
                 last.close()
-
-
-def _is_in_step() -> bool:
-    """An optimizer that raises is never heard of again, so some scope must close around it."""
-    return bool(thread.tracker.positions and thread.tracker.open_scopes)

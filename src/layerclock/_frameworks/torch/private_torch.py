@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.nn.modules.loss import _Loss as Loss
 
-from layerclock._frameworks.patching import Function, patch
+from layerclock._frameworks.patching import Function
 from layerclock._frameworks.versions import release
 
 __all__ = ["Loss"]
@@ -21,13 +20,12 @@ _eval_frame = torch._C._dynamo.eval_frame
 is_tracing: Callable[[], Any] = torch._C._get_tracing_state
 
 
+# Its hook gets (original, roots, gradients, keep_graph, create_graph, ...).
+BACKWARD_PASS = torch.autograd, "_engine_run_backward"
+
+
 def number_of(node: Any) -> int:
     return int(node._sequence_nr())
-
-
-def hook_backward_passes(undo: ExitStack, hook: Function) -> None:
-    """`hook(original, roots, gradients, keep_graph, create_graph, ...)` runs the engine."""
-    patch(undo, torch.autograd, "_engine_run_backward", hook)
 
 
 def after_last_node(callback: Callable[[], None]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from layerclock._model.records import Shape
+from layerclock._runtime.registry import guarded
 
 
 def shape_of(value: Any) -> Shape | None:
@@ -33,6 +34,7 @@ def tensors_in(value: Any, depth: int = 3) -> list[Any]:
     return [each for part in parts for each in tensors_in(part, depth - 1)]
 
 
+@guarded
 def batch_in(arguments: Any) -> Any:
     """A tabular model's categorical columns may be an empty tensor, which says nothing."""
     tensors = tensors_in(arguments)

@@ -10,16 +10,17 @@ from layerclock._errors import LayerclockError
 from layerclock._frameworks.torch import gpus, tensors
 from layerclock._frameworks.torch.node_owners import NodeOwners
 from layerclock._model.records import Mode
-from layerclock._runtime.eager import EagerTracker, OpenScope
+from layerclock._runtime.open_scope import OpenScope
 from layerclock._runtime.positions import Positions, note_output
 from layerclock._runtime.registry import guarded
 from layerclock._runtime.scopes import Scope
 from layerclock._runtime.session import Replica, Session
 from layerclock._runtime.stamps import Stamps
 from layerclock._runtime.streams import SharedStream
+from layerclock._runtime.tracker import ThreadTracker
 
 
-class TorchTracker(EagerTracker):
+class TorchTracker(ThreadTracker):
     busy: ClassVar[set[TorchTracker]] = set()  # those of all threads that are inside a scope
 
     def __init__(self) -> None:
@@ -29,11 +30,12 @@ class TorchTracker(EagerTracker):
     def stream_of(self, replica: Replica) -> SharedStream | None:
         return gpus.current_stream(self.gpus[replica]) if replica in self.gpus else None
 
+    @guarded
     def record(self, new: Positions, stamps: Stamps) -> None:
         thread.node_owners.add(new, self.gpus)
         if not (new and self.positions):
             (self.busy.add if new else self.busy.discard)(self)
-        EagerTracker.record(self, new, stamps)
+        ThreadTracker.record(self, new, stamps)
 
     def begin(
         self, scope: Scope, starting: Iterable[Session], mode: Mode | None = None, batch: Any = None
@@ -67,6 +69,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.tracker = TorchTracker()  # in a backward pass on a GPU, that of the thread that waits
         self.node_owners = NodeOwners()
+        self.in_handed_module = False  # one that another thread has handed to this one
 
 
 thread = _Thread()

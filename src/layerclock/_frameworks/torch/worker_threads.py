@@ -2,36 +2,28 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.torch import node_owners, private_torch
 from layerclock._frameworks.torch.node_owners import Owner
 from layerclock._frameworks.torch.tensors import tensors_in
-from layerclock._frameworks.torch.tracker import TorchTracker
+from layerclock._frameworks.torch.tracker import TorchTracker, thread
 from layerclock._runtime.registry import guarded
-
-
-class _Worker(threading.local):
-    in_module = False
-
-
-_worker = _Worker()
 
 
 def call(original: Function, module: Any, args: Any, kwargs: Any) -> Any:
     """Call a module on a thread that is in no step itself."""
-    owner = _waiting_for(module) if TorchTracker.busy and not _worker.in_module else None
+    owner = _waiting_for(module) if TorchTracker.busy and not thread.in_handed_module else None
     if owner is None:
         return original(module, *args, **kwargs)
     first = private_torch.next_node_number()
     earlier = {each.grad_fn for each in tensors_in((args, kwargs))}
     try:
-        _worker.in_module = True
+        thread.in_handed_module = True
         output = original(module, *args, **kwargs)
     finally:
-        _worker.in_module = False
+        thread.in_handed_module = False
     _label(output, range(first, private_torch.next_node_number()), earlier, owner)
     return output
 
@@ -51,7 +43,7 @@ def _waiting_for(module: Any) -> Owner | None:
         for tracker in list(TorchTracker.busy)
         for replica, position in tracker.positions.items()
         if position.attribution.caller
-        if private_torch.is_replica(module) or replica.session.tree.path_of(module)
+        if private_torch.is_replica(module) or replica.session.tree.node_of(module)
     }
     if len(callers) != 1:
         return None

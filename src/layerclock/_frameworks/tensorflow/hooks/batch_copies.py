@@ -2,7 +2,7 @@
 
 TensorFlow copies a tensor when the first op needs it, so that op's layer would pay. A marker that
 awaits the batch is that op instead. The runtime keeps the copy with the tensor, so none is added.
-A graph copies its inputs itself: see `weave/batch_copies.py`.
+A graph copies its inputs itself: see `markers/gpu_graphs.py`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import tensorflow as tf
 from layerclock._frameworks.tensorflow import gpus, private_tf
 from layerclock._frameworks.tensorflow.hooks.op_groups import OpGroup
 from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker, eager_tracker
-from layerclock._frameworks.tensorflow.markers.batch_copies import is_copied
+from layerclock._frameworks.tensorflow.markers.gpu_graphs import is_copied
 from layerclock._frameworks.tensorflow.op import op_library
 from layerclock._frameworks.tensorflow.session import TensorFlowSession, locate
 from layerclock._runtime.registry import guarded

@@ -1,7 +1,7 @@
-"""Charge the gradient of each op to the place that made the op.
+"""Charge the gradient of each op to the layer that made the op.
 
-TensorFlow differentiates one op at a time. While an op's gradient function runs, the cursor stands
-at the mirror image of the visit that made the op. No gradient is touched.
+TensorFlow differentiates one op at a time. While an op's gradient function runs, the tracker is
+in the backward pass of the scopes in which that op was made. No gradient is touched.
 """
 
 from __future__ import annotations
@@ -11,16 +11,16 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from layerclock._frameworks.patching import Function
+from layerclock._frameworks.patching import Function, patch_all
 from layerclock._frameworks.tensorflow import private_tf
 from layerclock._frameworks.tensorflow.hooks import op_labels
 from layerclock._frameworks.tensorflow.hooks.op_groups import NOWHERE, OpGroup
 from layerclock._frameworks.tensorflow.hooks.scopes import Inside
 from layerclock._frameworks.tensorflow.hooks.trackers import (
     EagerTracker,
+    Labels,
     Tracker,
     current_tracker,
-    labels_of,
 )
 from layerclock._runtime import sampling
 from layerclock._runtime.registry import guarded
@@ -28,11 +28,11 @@ from layerclock._runtime.scopes import Kind, Scope, nest
 
 
 def install(undo: ExitStack) -> None:
-    private_tf.hook_function_recording(undo, _record_function)
-    private_tf.hook_backward_passes(undo, _run_backward_pass)
+    patch_all(undo, private_tf.FUNCTION_RECORDING, _record_function)
+    patch_all(undo, private_tf.BACKWARD_PASSES, _run_backward_pass)
     private_tf.hook_tape_gradients(undo, _differentiate_taped_op)
-    private_tf.hook_graph_gradients(undo, _differentiate_graph_op)
-    private_tf.hook_gradient_sums(undo, _sum_gradients)
+    patch_all(undo, private_tf.GRAPH_GRADIENTS, _differentiate_graph_op)
+    patch_all(undo, private_tf.GRADIENT_SUMS, _sum_gradients)
 
 
 def _record_function(
@@ -65,7 +65,7 @@ def _group_that_made(op_type: str) -> OpGroup:
 
 
 class BackwardPass:
-    """The visits of one call of `tape.gradient` or `tf.gradients`."""
+    """The op groups of one call of `tape.gradient` or `tf.gradients`."""
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
@@ -74,7 +74,7 @@ class BackwardPass:
         self._authors: dict[int, OpGroup] = {}  # by the id of a gradient
 
     def new_mirror_of(self, forward: OpGroup) -> OpGroup:
-        """A tape interleaves parallel branches. Ordering by forward visit keeps layers whole."""
+        """A tape interleaves parallel branches. The forward pass, reversed, keeps layers whole."""
         stack = nest(self._start.stack, (scope.mirrored() for scope in forward.stack))
         return OpGroup(stack, (*self._start.order, -forward.serial))
 
@@ -124,7 +124,7 @@ def _run_backward_pass(original: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def _differentiate(forward: OpGroup, gradient_function: Function, *args: Any) -> Any:
     tracker = current_tracker()
-    backward_pass, within, outer = tracker.backward_pass, tracker.within, tracker.differentiating
+    before = backward_pass, _, _ = tracker.backward_pass, tracker.within, tracker.differentiating
     group = backward_pass.move_to_mirror_of(forward) if backward_pass else None
     if backward_pass is None or group is None:  # forward-mode autodiff calls these functions too
         return gradient_function(*args)
@@ -133,11 +133,7 @@ def _differentiate(forward: OpGroup, gradient_function: Function, *args: Any) ->
         tracker.differentiating = backward_pass
         gradients = gradient_function(*args)
     finally:
-        tracker.backward_pass, tracker.within, tracker.differentiating = (
-            backward_pass,
-            within,
-            outer,
-        )
+        tracker.backward_pass, tracker.within, tracker.differentiating = before
     backward_pass.credit(group, gradients)
     return gradients
 
@@ -147,7 +143,7 @@ def _differentiate_taped_op(original: Function, op_type: str, attrs: Any, *args:
 
 
 def _differentiate_graph_op(original: Function, scope: str, op: Any, *args: Any) -> Any:
-    labels = labels_of.get(op.graph)
+    labels = Labels.by_graph.get(op.graph)
     return _differentiate(labels.group_of(op) if labels else NOWHERE, original, scope, op, *args)
 
 

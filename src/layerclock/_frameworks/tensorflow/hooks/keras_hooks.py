@@ -48,15 +48,9 @@ def _run(model: weakref.ref[Any], mode: Mode, original: Function, /, *args: Any)
     facts: dict[str, Any] = {"mode": mode, "in_fit": batch is not None and batch[2]}
     if not sampling.is_undecided(session, tracker):
         return call_inside(session, tracker, Kind.RUN, facts, original, args, {})
-    choice, failed = Scope(Kind.UNTIMED), True
-    steps = sampling.sample(tracker, choice, [session], id(original), mode)
-    try:
+    with sampling.Sample(tracker, choice := Scope(Kind.UNTIMED), [session], id(original), mode):
         facts["untimed"] = choice.untimed
-        result = call_inside(session, tracker, Kind.RUN, facts, original, args, {})
-        failed = False
-    finally:
-        sampling.end_steps(tracker, steps, failed)
-    return result
+        return call_inside(session, tracker, Kind.RUN, facts, original, args, {})
 
 
 def _step(model: weakref.ref[Any], original: Function, data: Any) -> Any:

@@ -15,28 +15,6 @@ from layerclock._frameworks.tensorflow.session import TensorFlowSession, session
 from layerclock._runtime.registry import guarded
 
 
-class _Hooked:
-    """Classes are hooked as their modules turn up, and all are restored together."""
-
-    def __init__(self) -> None:
-        self.undo = ExitStack()
-        self.classes: set[type] = set()
-        # The modules whose `__call__` is a `tf.function`, by that function as it is bound to them.
-        self.compiled: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-    def restore(self) -> None:
-        self.undo.close()
-        self.classes.clear()
-        self.compiled.clear()
-
-
-_hooked = _Hooked()
-
-
-def install(undo: ExitStack) -> None:
-    undo.callback(_hooked.restore)
-
-
 @guarded
 def hook_modules_of(session: TensorFlowSession) -> None:
     session.tree.grow(session.tree.root)
@@ -46,13 +24,14 @@ def hook_modules_of(session: TensorFlowSession) -> None:
         owner = next(each for each in type(module).__mro__ if "__call__" in vars(each))
         method = vars(owner)["__call__"]
         if isinstance(method, private_tf.TfFunction):  # it must stay in place, to be saved
-            _hooked.compiled[module.__call__] = weakref.ref(module)
-            if private_tf.TfFunction not in _hooked.classes:
-                _hooked.classes.add(private_tf.TfFunction)
-                patch(_hooked.undo, private_tf.TfFunction, "__call__", _call_function)
-        elif inspect.isfunction(method) and owner not in _hooked.classes:
-            _hooked.classes.add(owner)
-            replace(_hooked.undo, owner, "__call__", _stand_in(method))
+            session.compiled_modules[module.__call__] = weakref.ref(module)
+            sessions.install(_hook_functions)
+        elif inspect.isfunction(method):
+            sessions.install(_hook_class, owner)
+
+
+def _hook_functions(undo: ExitStack) -> None:
+    patch(undo, private_tf.TfFunction, "__call__", _call_function)
 
 
 class _ModuleCall(LayerCall):
@@ -65,8 +44,9 @@ class _ModuleCall(LayerCall):
         super().__init__(module, args, kwargs)
 
 
-def _stand_in(method: Function) -> Function:
-    """It calls `method` itself, so AutoGraph converts either both or neither, as it would have."""
+def _hook_class(undo: ExitStack, owner: type) -> None:
+    """The stand-in calls `method` itself, so AutoGraph converts both or neither, as it would."""
+    method = vars(owner)["__call__"]
 
     @functools.wraps(method)
     def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,11 +54,12 @@ def _stand_in(method: Function) -> Function:
             call.outputs = method(module, *args, **kwargs)
         return call.outputs
 
-    return call_module
+    replace(undo, owner, "__call__", call_module)
 
 
 def _call_function(original: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    reference = _hooked.compiled.get(function)
+    references = (each.compiled_modules.get(function) for each in list(sessions.values()))
+    reference = next(filter(None, references), None)
     if reference is None or (module := reference()) is None:
         return original(function, *args, **kwargs)
     with _ModuleCall(module, args, kwargs) as call:

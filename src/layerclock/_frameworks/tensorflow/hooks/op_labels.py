@@ -1,4 +1,4 @@
-"""Remember which visit made each op that goes on a gradient tape.
+"""Remember the group of each op that goes on a gradient tape.
 
 A tape keeps an op's tuple of attributes and hands that same object to the gradient function, so
 the tuple carries the label. The tape holds what it would hold anyway.
@@ -10,16 +10,16 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
-from layerclock._frameworks.patching import Function
+from layerclock._frameworks.patching import Function, patch_all
 from layerclock._frameworks.tensorflow import private_tf
 from layerclock._frameworks.tensorflow.hooks.op_groups import NOWHERE, OpGroup
 from layerclock._frameworks.tensorflow.hooks.trackers import current_tracker, eager_tracker
 
 
 def install(undo: ExitStack) -> None:
-    private_tf.hook_op_recording(undo, _record_op)
+    patch_all(undo, private_tf.OP_RECORDING, _record_op)
     undo.callback(_eager_labels.clear)
-    undo.callback(stop_labelling_eager_ops)  # Ctrl-C may have struck while a frame was left
+    undo.callback(stop_labelling_eager_ops)  # Ctrl-C may have struck while a scope was being left
 
 
 def group_of(attrs: Any) -> OpGroup:

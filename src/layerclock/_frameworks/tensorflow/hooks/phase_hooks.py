@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 import tensorflow as tf
 
-from layerclock._frameworks.patching import Function, patch
+from layerclock._frameworks.patching import Function, patch_all
 from layerclock._frameworks.tensorflow import gpus, private_tf
 from layerclock._frameworks.tensorflow.hooks.scopes import Inside
 from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker, current_tracker
@@ -25,15 +25,14 @@ from layerclock._runtime.scopes import Kind, Scope
 
 
 def install(undo: ExitStack) -> None:
-    private_tf.hook_vectorising(undo, _vectorise)
-    private_tf.hook_conversions(undo, _convert)
-    hook_phases(undo, {"data": private_tf.data_methods(), "reduce": private_tf.reduce_methods()})
+    patch_all(undo, private_tf.VECTORISING, _vectorise)
+    patch_all(undo, private_tf.CONVERSIONS, _convert)
+    hook_phases(undo, {"data": private_tf.DATA_METHODS, "reduce": private_tf.REDUCE_METHODS})
 
 
 def hook_phases(undo: ExitStack, methods: Mapping[Phase, list[tuple[type, str]]]) -> None:
     for phase, definitions in methods.items():
-        for owner, name in definitions:
-            patch(undo, owner, name, functools.partial(_in_phase, phase))
+        patch_all(undo, definitions, functools.partial(_in_phase, phase))
 
 
 def _vectorise(original: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ from layerclock._model.records import Signal
 
 
 def hand_over(thread_id: int, since: int) -> int:
-    """Pass on a lane's records from position `since`, and return where they end.
+    """Pass on a thread's records from position `since`, and return where they end.
 
     The profiler itself drops those from before it was started.
     """

@@ -1,7 +1,7 @@
 """Follow a mirrored strategy into its replicas.
 
-Each replica runs in a thread of its own, but the threads take turns. So they share one cursor, and
-each puts it back where it was whenever its turn comes.
+Each replica runs in a thread of its own, but the threads take turns. So they share one tracker, and
+each restores its own scopes when it resumes.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from layerclock._frameworks.patching import Function
+from layerclock._frameworks.patching import Function, patch_all
 from layerclock._frameworks.tensorflow import private_tf
 from layerclock._frameworks.tensorflow.hooks import op_labels
 from layerclock._frameworks.tensorflow.hooks.op_groups import OpGroup
@@ -25,7 +25,8 @@ from layerclock._runtime.scopes import Kind, Scope, Stack
 
 
 def install(undo: ExitStack) -> None:
-    private_tf.hook_replicas(undo, _call_for_each_replica, _merge_call)
+    patch_all(undo, private_tf.REPLICA_CALLS, _call_for_each_replica)
+    patch_all(undo, private_tf.MERGE_CALLS, _merge_call)
 
 
 def _start_at(tracker: Tracker, stack: Stack, within: tuple[int, ...]) -> None:

@@ -1,4 +1,4 @@
-"""Enter and leave a frame, as a `with` block."""
+"""Enter and leave a scope, as a `with` block."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from layerclock._frameworks.keras import libraries
+from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.tensorflow import private_tf
 from layerclock._frameworks.tensorflow.hooks import batch_copies, op_labels
 from layerclock._frameworks.tensorflow.hooks.op_groups import OpGroup
@@ -22,14 +22,13 @@ from layerclock._runtime import sampling
 from layerclock._runtime.registry import guarded
 from layerclock._runtime.scopes import Kind, Scope, Stack
 
-# The kinds of frame whose own eager ops may be differentiated later.
+# The kinds of scope whose own eager ops may be differentiated later.
 _DIFFERENTIABLE = (Kind.LAYER, Kind.PHASE, Kind.REGION)
+_STARTS_STEPS = (Kind.LAYER, Kind.STEP_BLOCK)  # in the user's own loop
 
 
 class Inside:
-    """Charges the ops of its block to `frame`, and their gradients too. With None, does nothing."""
-
-    __slots__ = ("_group", "_labels_ops", "_outer", "_scope", "_tracker")
+    """Charges the ops of its block to `scope`, and their gradients too. With None, does nothing."""
 
     def __init__(self, scope: Scope | None) -> None:
         self._scope = scope
@@ -39,12 +38,13 @@ class Inside:
             return self
         tracker = self._tracker = current_tracker()
         self._outer, self._labels_ops = tracker.group.stack, False
+        self._sample = _sample(scope) if scope.kind in _STARTS_STEPS else None
         try:
             if scope.kind in _DIFFERENTIABLE and isinstance(tracker, EagerTracker):
                 self._labels_ops = op_labels.start_labelling_eager_ops()
             self._group = OpGroup.next((*self._outer, scope), tracker.within, enters=True)
             tracker.move(self._group)
-        except BaseException as error:  # Ctrl-C must not leave the cursor inside
+        except BaseException as error:  # Ctrl-C must not leave the tracker inside
             self.__exit__(type(error))
             raise
         return self
@@ -54,39 +54,25 @@ class Inside:
             self._tracker.move(OpGroup.next(self._outer, self._tracker.within), kind is not None)
             if self._labels_ops:
                 op_labels.stop_labelling_eager_ops()
+            if self._sample:
+                self._sample.end(failed=kind is not None)
 
 
-class StepStart(Inside):
-    """A scope that may start a step of the user's own loop, which `every` may leave out."""
-
-    __slots__ = ("_steps",)
-
-    def __enter__(self) -> Any:
-        self._steps = _sample(self._scope) if self._scope else None
-        return super().__enter__()
-
-    def __exit__(self, kind: type[BaseException] | None, *rest: Any) -> None:
-        super().__exit__(kind, *rest)
-        if self._steps:
-            sampling.end_steps(eager_tracker(), self._steps, failed=kind is not None)
-
-
-def _sample(scope: Scope) -> list[sampling.SampledStep] | None:
+@guarded
+def _sample(scope: Scope) -> sampling.Sample | None:
     session = sessions.get(id(scope.subject())) if scope.subject else None
     if (scope.subject and session is None) or not private_tf.executing_eagerly():
         return None
     starting, mode = ([session], mode_by_tape()) if session else (list(sessions.values()), None)
-    return sampling.sample(eager_tracker(), scope, starting, scope.kind, mode)
+    return sampling.Sample(eager_tracker(), scope, starting, scope.kind, mode)
 
 
 def mode_by_tape() -> Mode:
     return "train" if private_tf.tape_is_active() else "predict"
 
 
-class LayerCall(StepStart):
+class LayerCall(Inside):
     """The call of a layer or a module. The block sets `outputs`."""
-
-    __slots__ = ("outputs",)
 
     def __init__(self, layer: Any, args: Any, kwargs: Any) -> None:
         self._scope = _scope_for(layer, args, kwargs)

@@ -37,7 +37,7 @@ def _start_stage(x: Any, name: str) -> Any:
     stack = tracker.group.stack
     if stack and stack[-1].kind is Kind.STAGE:
         stack = stack[:-1]
-    # The stage needs no end: leaving the layer returns to the frames that lie outside that.
+    # The stage needs no end: leaving the layer returns to the scopes around it.
     stage = OpGroup.next((*stack, Scope(Kind.STAGE, name=name)), tracker.within, enters=True)
     values = tf.nest.flatten(x)
     outputs = _cross(tracker, stage, values)

@@ -1,4 +1,4 @@
-"""Follow the program from place to place, in eager mode and while a graph is traced."""
+"""Track which scopes a thread is inside, in eager mode and while a graph is traced."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import tensorflow as tf
 
@@ -37,7 +37,7 @@ class Tracker:
 
     def __init__(self) -> None:
         self.group = NOWHERE
-        self.within: tuple[int, ...] = ()  # what the order of a new visit starts with
+        self.within: tuple[int, ...] = ()  # what the order of a new group starts with
         self.backward_pass: BackwardPass | None = None  # set between gradient functions
         self.differentiating: BackwardPass | None = None  # set within one
         self.last_model: weakref.ref[Any] | None = None
@@ -51,7 +51,7 @@ class Tracker:
         raise NotImplementedError
 
     def produced(self, group: OpGroup, results: list[Any]) -> None:
-        """`visit`, or the call that it began, gave these values."""
+        """`group`, or the call that it began, gave these values."""
         raise NotImplementedError
 
 
@@ -147,7 +147,9 @@ class EagerTracker(Tracker, ThreadTracker):
 
 
 class Labels:
-    """Which visit made each op of a graph. It does not keep the graph alive."""
+    """The group of each op of a graph. It does not keep the graph alive."""
+
+    by_graph: ClassVar[weakref.WeakKeyDictionary[Any, Labels]] = weakref.WeakKeyDictionary()
 
     def __init__(self) -> None:
         self.groups = [NOWHERE]
@@ -163,7 +165,7 @@ class Labels:
 
 
 class GraphTracker(Tracker):
-    """While tracing, a move only labels the ops to come. Places start at the graph's own top."""
+    """While tracing, a move only labels the ops to come. Stacks start empty in each graph."""
 
     def __init__(self, graph: Any, labels: Labels) -> None:
         super().__init__()
@@ -194,7 +196,6 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
-labels_of: weakref.WeakKeyDictionary[Any, Labels] = weakref.WeakKeyDictionary()
 
 
 def eager_tracker() -> EagerTracker:
@@ -207,7 +208,7 @@ def current_tracker() -> Tracker:
     if private_tf.executing_eagerly():
         return eager_tracker()
     graph = private_tf.default_graph()
-    labels = labels_of.get(graph) or labels_of.setdefault(graph, Labels())
+    labels = Labels.by_graph.get(graph) or Labels.by_graph.setdefault(graph, Labels())
     thread = threading.get_ident()
     if thread not in labels.trackers:
         labels.trackers[thread] = GraphTracker(graph, labels)
@@ -216,7 +217,7 @@ def current_tracker() -> Tracker:
 
 @contextmanager
 def adopting(tracker: Tracker) -> Iterator[None]:
-    """Continue with another thread's cursor. The two threads must take turns."""
+    """Continue with another thread's tracker. The two threads must take turns."""
     if isinstance(tracker, GraphTracker):
         try:
             tracker.labels.trackers[threading.get_ident()] = tracker

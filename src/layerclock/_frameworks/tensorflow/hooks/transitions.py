@@ -1,4 +1,4 @@
-"""The moves that recur in every step of a Keras loop, worked out once."""
+"""Cache the records for entering and leaving the scopes that every step of `fit` repeats."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker
 from layerclock._frameworks.tensorflow.session import TensorFlowSession, locate
 from layerclock._runtime.positions import Positions
 from layerclock._runtime.registry import guarded
-from layerclock._runtime.scopes import Kind, Scope, Stack
+from layerclock._runtime.scopes import Kind, Scope
 from layerclock._runtime.stamps import Stamps, stamps_for_move
 
 _MAX_TRANSITIONS = 64  # every batch may have a new shape
 
 
 class _Transition(NamedTuple):
-    """Into a frame, and back out of it."""
+    """Into a scope, and back out of it."""
 
     group: OpGroup
     positions: Positions
@@ -34,10 +34,10 @@ def call_inside(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """As `Inside` would for a frame with these `facts`, whose own ops have no gradient."""
+    """Call `function` inside a scope with these `facts`. Its own ops must have no gradient."""
     outer, outside = tracker.group, tracker.positions
     key = (outer.stack, kind, *facts.values())
-    transition = session.transitions.get(key) or _work_out(session, key, outer.stack, kind, facts)
+    transition = session.transitions.get(key) or _work_out(session, key, facts)
     if transition is None:
         return function(*args, **kwargs)
     try:
@@ -55,13 +55,8 @@ def call_inside(
 
 
 @guarded
-def _work_out(
-    session: TensorFlowSession,
-    key: tuple[Any, ...],
-    outer: Stack,
-    kind: Kind,
-    facts: dict[str, Any],
-) -> _Transition:
+def _work_out(session: TensorFlowSession, key: Any, facts: dict[str, Any]) -> _Transition:
+    outer, kind, *_ = key
     scope = Scope(kind, session.model, **facts)
     group = OpGroup.next((*outer, scope), (), enters=True)
     outside, inside = locate(outer), locate(group.stack)

@@ -41,7 +41,7 @@ def origin(value: Value) -> Value:
 def in_dependency_order(
     nodes: Sequence[Node], ordered: Collection[Node] = (), boundaries: Sequence[Boundary] = ()
 ) -> Iterator[Node | Boundary]:
-    """Each node after its inputs. `ordered` nodes and waypoints keep their order where they can."""
+    """Each node after its inputs. Boundaries and `ordered` nodes keep their order if they can."""
     items: list[Node | Boundary] = [*nodes, *boundaries]
     missing = [0] * len(items)
     followers: dict[Node, list[int]] = {}

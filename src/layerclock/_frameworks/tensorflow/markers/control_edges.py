@@ -11,10 +11,10 @@ from layerclock._frameworks.tensorflow.markers.analysis import Analysis, origin
 from layerclock._frameworks.tensorflow.markers.dataflow import Dataflow, Node, Value
 from layerclock._frameworks.tensorflow.markers.edges import Edges
 from layerclock._frameworks.tensorflow.markers.library import CALLERS
-from layerclock._frameworks.tensorflow.markers.reassociation import reassociated
 from layerclock._frameworks.tensorflow.markers.schedule import Segment
 
 _NEVER_REWRITTEN = re.compile("^Assign|^ResourceApply|Backprop|Grad$")
+_SUMS, _PRODUCTS = {"Add", "AddV2", "Sub"}, {"Mul", "Div", "RealDiv"}
 
 
 class ControlEdges(Edges):
@@ -27,7 +27,7 @@ class ControlEdges(Edges):
 
     def __init__(self, flow: Dataflow, analysis: Analysis) -> None:
         super().__init__(flow, analysis)
-        self._reassociated = reassociated(analysis)
+        self._reassociated = _reassociated(analysis)
         self._previous: list[Node] = []
 
     def _needs(self, node: Node) -> list[Value]:
@@ -118,3 +118,30 @@ def _tie(identity: Node, neighbour: Node) -> Node:
     if neighbour.op not in CALLERS:  # which has no one device
         identity.proto.attr["_class"].list.s.append(f"loc:@{neighbour.proto.name}".encode())
     return identity
+
+
+def _reassociated(analysis: Analysis) -> set[Node]:
+    """Grappler turns `(a * b) * constant` into `a * (b * constant)`, even across layers.
+
+    A marker that waited only for the inner product would leave the work for `a` to the next.
+    """
+    found: set[Node] = set()
+    for kind in (_SUMS, _PRODUCTS):
+        for outer in (node for node in analysis.working if node.op in kind):
+            if not analysis.static.isdisjoint(_makers(outer)):
+                found.update(n for n in _tree_below(outer, kind) if n.stack != outer.stack)
+    return found
+
+
+def _tree_below(outer: Node, kind: set[str]) -> set[Node]:
+    tree: set[Node] = set()
+    unvisited = _makers(outer)
+    while unvisited:
+        if (node := unvisited.pop()).op in kind and node not in tree:
+            tree.add(node)
+            unvisited += _makers(node)
+    return tree
+
+
+def _makers(node: Node) -> list[Node]:
+    return [maker for value in node.inputs if (maker := origin(value).node)]

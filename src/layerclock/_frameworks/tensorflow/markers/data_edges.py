@@ -59,8 +59,10 @@ class DataEdges(Edges):
     def _choose_gates(
         self, segment: Segment, first: Sequence[Node], passed: dict[Value, None]
     ) -> list[tuple[Node, int]]:
-        """Gate a node by adding its newest stored input to `passed`, or else its least one to the
-        result, to be selected. Older ones are left alone: XLA may still read them as they were.
+        """XLA may start an op before its marker, so make one of its inputs depend on the marker.
+
+        An input that is in memory anyway is added to `passed`: the newest, as XLA may still read
+        the older ones. Failing that the smallest is returned, to go through a select.
         """
         members, unanchored = set(segment.nodes), set(first)
         selected = []

@@ -70,7 +70,7 @@ class Node:
 
 @dataclass(eq=False, slots=True)
 class Boundary:
-    """The start of a visit. If the visit happens, this is recorded even though it has no ops."""
+    """The start of an op group. If its call really runs, it is recorded even if it has no ops."""
 
     stack: Stack
     order: tuple[int, ...]
@@ -191,7 +191,7 @@ class Dataflow:
         context: Stack,
         order: tuple[int, ...],
     ) -> None:
-        """Give nodes their place and order, and values their shape, from the traced graph."""
+        """Give nodes their scopes and order, and values their shape, from the traced graph."""
         graph, labels = self._library.graph(name), self._library.labels(name)
         ops = {op.name: op for op in graph.get_operations()} if graph is not None else {}
         groups = list(dict.fromkeys(labels.groups)) if labels else [NOWHERE]
@@ -241,7 +241,7 @@ class Dataflow:
             stand_in.proto.device = call.proto.device
             output.ref, output.node, output.position = stand_in.outputs[0].ref, stand_in, 0
             stand_in.outputs = [output]
-        # Two calls of one trace have the same frames. Returning in between tells them apart.
+        # Two calls of one trace have the same scopes. Returning in between tells them apart.
         self.boundaries.append(Boundary(call.stack, (*call.order, 2**62), False, call.outputs))
         call.proto = private_tf.NodeDef(name=call.proto.name, op="NoOp", device=call.proto.device)
         call.inputs, call.outputs = [], []

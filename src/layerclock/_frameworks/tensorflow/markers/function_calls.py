@@ -1,4 +1,4 @@
-"""Run a traced function as its twin: the same ops, with markers woven between the layers.
+"""Run a marked copy of a traced function: the same ops, with markers between the layers.
 
 The swap happens at the last moment, when the function is executed. All that can be reached from
 Python, and so all that is differentiated, saved or converted, stays free of markers.
@@ -6,17 +6,16 @@ Python, and so all that is differentiated, saved or converted, stays free of mar
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from layerclock import _core
 from layerclock._errors import gist, log
-from layerclock._frameworks.patching import Function
+from layerclock._frameworks.patching import Function, patch_all
 from layerclock._frameworks.tensorflow import gpus, private_tf
 from layerclock._frameworks.tensorflow.hooks import batch_copies
 from layerclock._frameworks.tensorflow.hooks.scopes import mode_by_tape
@@ -51,12 +50,10 @@ _BATCH_LOST = (
     "XLA refused the markers of a step whose batch had been fetched. That batch is skipped."
 )
 
-_marking = threading.RLock()
-
 
 def install(undo: ExitStack) -> None:
-    private_tf.hook_function_calls(undo, _call_function)
-    undo.callback(traced_functions.clear)
+    patch_all(undo, private_tf.FUNCTION_CALLS, _call_function)
+    undo.callback(TracedFunction.by_graph.clear)
 
 
 def _call_function(original: Function, function: Any, *tensors: Any) -> Any:
@@ -69,45 +66,38 @@ def _call_function(original: Function, function: Any, *tensors: Any) -> Any:
     alone = traced.called[0] if len(traced.called) == 1 else None
     if alone and tracker.group is alone.untimed_group and not traced.has_seeded_ops:
         return original(function, *tensors)
+    call = _Call(original, function, tensors, traced, tracker)
     for session in traced.called:
         if sampling.is_undecided(session, tracker):
-            return _call_as_step(original, function, tensors, traced, tracker)
-    return _call(original, function, tensors, traced, tracker, tracker.group.stack)
+            return _call_as_step(call)
+    return _call(call, tracker.group.stack)
 
 
-def _call_as_step(
-    original: Function,
-    function: Any,
-    tensors: Sequence[Any],
-    traced: TracedFunction,
-    tracker: EagerTracker,
-) -> Any:
+class _Call(NamedTuple):
+    original: Function
+    function: Any
+    tensors: Sequence[Any]
+    traced: TracedFunction
+    tracker: EagerTracker
+
+
+def _call_as_step(call: _Call) -> Any:
     """In the user's own loop, `every` counts the calls of a function that calls the model."""
+    _, function, _, traced, tracker = call
     starting = [s for s in traced.called if id(s.model()) in traced.started]
     mode = "train" if traced.has_backward else mode_by_tape()
-    scope, failed = Scope(Kind.UNTIMED), True
-    steps = sampling.sample(tracker, scope, starting, function.name, mode)
-    try:
-        outputs = _call(original, function, tensors, traced, tracker, (*tracker.group.stack, scope))
-        failed = False
-    finally:
-        sampling.end_steps(tracker, steps, failed)
+    with sampling.Sample(tracker, scope := Scope(Kind.UNTIMED), starting, function.name, mode):
+        outputs = _call(call, (*tracker.group.stack, scope))
     if traced.has_backward:
         sampling.passed_backward(tracker)
     tracker.untimed_call = (function.name.decode(), scope) if scope.untimed else None
     return outputs
 
 
-def _call(
-    original: Function,
-    function: Any,
-    tensors: Sequence[Any],
-    traced: TracedFunction,
-    tracker: EagerTracker,
-    stack: Stack,
-) -> Any:
+def _call(call: _Call, stack: Stack) -> Any:
+    original, function, tensors, traced, tracker = call
     untimed = {session for scope in stack for session in scope.untimed}
-    marked = _marked_for(function, tensors, traced, tracker, stack, untimed)
+    marked = _marked_for(call, stack, untimed)
     if marked is None or not marked.functions:
         return original(function, *tensors)
 
@@ -146,17 +136,11 @@ def _call(
 
 
 @guarded
-def _marked_for(
-    function: Any,
-    tensors: Sequence[Any],
-    traced: TracedFunction,
-    tracker: EagerTracker,
-    stack: Stack,
-    untimed: set[Session],
-) -> MarkedFunction | None:
+def _marked_for(call: _Call, stack: Stack, untimed: set[Session]) -> MarkedFunction | None:
+    _, function, tensors, traced, tracker = call
     positions = tracker.positions
     if untimed and traced.has_seeded_ops:
-        # Two kernels with one seed would give the same numbers twice, so one twin runs all steps.
+        # Two kernels with one seed would give the same numbers twice, so one copy runs all steps.
         stack = tuple(replace(scope, untimed=()) for scope in stack)
         positions, untimed = locate(stack), set()
     elif untimed:
@@ -172,18 +156,11 @@ def _marked_for(
         traced.batch_arguments if any(homes.values()) and not traced.is_compiled else ()
     )
     on_host = tuple(i for i in copied_by_graph if batch_copies.is_on_host(tensors[i]))
-    key = (
-        involved,
-        on_host,
-        *homes.values(),
-        *(
-            (at.owner and at.owner.kind, at.step is None, at.attribution)
-            for at in positions.values()
-        ),
-    )
+    at = ((p.owner and p.owner.kind, p.step is None, p.attribution) for p in positions.values())
+    key = (involved, on_host, *homes.values(), *at)
     marked = traced.copies.get(key)
     if marked is None:
-        with _marking:
+        with TracedFunction.marking:
             marked = traced.copies.get(key) or _mark(
                 MarkedFunction(involved, homes, on_host), function, traced, stack
             )
@@ -216,7 +193,7 @@ def _mark(
 
 
 def _markers_fired(since: int, thread_id: int) -> set[Execution]:
-    """Where some did. Every op of a twin that has an effect comes after its first marker."""
+    """The executions in which markers ran. If none did, no op has had an effect either."""
     records, _, lost = _core.read(since)
     executions = records["execution"][records["thread_id"] == thread_id].tolist()
     return set(EXECUTIONS if lost else map(EXECUTIONS.__getitem__, executions)) - {"eager"}

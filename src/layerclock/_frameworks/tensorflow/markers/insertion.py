@@ -1,4 +1,4 @@
-"""Weave markers into a function, and into the branches and loops in which layers run."""
+"""Insert markers into a function, and into the branches and loops in which layers run."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ import tensorflow as tf
 from layerclock import _core
 from layerclock._frameworks.tensorflow import private_tf
 from layerclock._frameworks.tensorflow.markers.analysis import Analysis
-from layerclock._frameworks.tensorflow.markers.batch_copies import await_batches
 from layerclock._frameworks.tensorflow.markers.control_edges import ControlEdges, GpuControlEdges
 from layerclock._frameworks.tensorflow.markers.data_edges import DataEdges
 from layerclock._frameworks.tensorflow.markers.dataflow import Dataflow, Node, Value
 from layerclock._frameworks.tensorflow.markers.edges import Edges
+from layerclock._frameworks.tensorflow.markers.gpu_graphs import await_batches, place_markers
 from layerclock._frameworks.tensorflow.markers.library import (
     CALLERS,
     FunctionLibrary,
@@ -25,7 +25,6 @@ from layerclock._frameworks.tensorflow.markers.library import (
     is_dataset_loop,
 )
 from layerclock._frameworks.tensorflow.markers.names import name_of_copy
-from layerclock._frameworks.tensorflow.markers.placement import place_markers
 from layerclock._frameworks.tensorflow.markers.replicas import replica_scope
 from layerclock._frameworks.tensorflow.markers.schedule import Segment, schedule
 from layerclock._frameworks.tensorflow.session import locate
@@ -48,9 +47,9 @@ def insert_markers(
     machine: Machine,
     on_host: Sequence[int] = (),
 ) -> list[Any]:
-    """The definitions of a function's twin, callees first. Empty if there is nothing to mark.
+    """The definitions of a function's marked copy, callees first. Empty if it needs no marker.
 
-    The twin takes one more argument, the token, and returns what the function returns.
+    The copy takes one more argument, the token, and returns what the function returns.
     `on_host` has the positions of the arguments that it has to copy to a GPU.
     """
     inserter = _Inserter(library, machine)
@@ -152,7 +151,7 @@ class _Inserter:
     def _withhold_token(self, node: Node, analysis: Analysis) -> None:
         """Under XLA the token would live on the GPU, and fetching it back would wait for the step.
 
-        The call has control edges to both its markers, and those inside it are lent their lane.
+        The call has control edges to both its markers. Those inside get their thread by stream.
         """
         callee = callees(node.proto)["f"]
         used = _live_outputs(node, analysis)
@@ -165,7 +164,7 @@ class _Inserter:
         return any(self.has_moves(each.name, node.stack) for each in references.values())
 
     def _lend_token(self, node: Node, token: Value) -> None:
-        """The turns of a dataset loop follow each other anyway, so the body only captures it."""
+        """A dataset loop runs its iterations in order anyway, so the body only captures it."""
         body = callees(node.proto)["f"]
         body.name = self.mark_with_same_results(body.name, node.stack)
         node.proto.attr["Targuments"].list.type.append(_TOKEN_TYPE)
@@ -197,7 +196,7 @@ class _Inserter:
         return Value(f"{proto.name}:output:{len(node.outputs)}", _TOKEN_TYPE, node)
 
     def _add(self, definition: Any, takes_token: bool) -> Any:
-        """Give a copy its own name and any extra argument, and add it to the twin."""
+        """Give a copy its own name and any extra argument, and add it to the definitions."""
         signature = definition.signature
         signature.name = name_of_copy(signature.name)
         signature.is_stateful = True

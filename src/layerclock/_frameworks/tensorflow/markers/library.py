@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
 from layerclock._frameworks.tensorflow import private_tf
-from layerclock._frameworks.tensorflow.hooks.trackers import Labels, labels_of
+from layerclock._frameworks.tensorflow.hooks.trackers import Labels
 from layerclock._runtime.scopes import Scope, Stack
 
 
@@ -20,20 +20,15 @@ class Caller(NamedTuple):
     output_types: str
 
 
-_CALL = Caller("StatefulPartitionedCall", 0, "Tin", "Tout")
-_IF = Caller("If", 1, "Tin", "Tout")
-_CASE = Caller("Case", 1, "Tin", "Tout")
-_WHILE = Caller("While", 0, "T", "T")
-
 CALLERS = {
-    "PartitionedCall": _CALL,
-    "StatefulPartitionedCall": _CALL,
-    "StatelessIf": _IF,
-    "If": _IF,
-    "StatelessCase": _CASE,
-    "Case": _CASE,
-    "StatelessWhile": _WHILE,
-    "While": _WHILE,
+    op: caller
+    for stateless, caller in {
+        "PartitionedCall": Caller("StatefulPartitionedCall", 0, "Tin", "Tout"),
+        "StatelessIf": Caller("If", 1, "Tin", "Tout"),
+        "StatelessCase": Caller("Case", 1, "Tin", "Tout"),
+        "StatelessWhile": Caller("While", 0, "T", "T"),
+    }.items()
+    for op in (stateless, caller.stateful_type)
 }
 
 
@@ -71,14 +66,14 @@ class FunctionLibrary:
 
     def labels(self, name: str) -> Labels | None:
         graph = self.graph(name)
-        return None if graph is None else labels_of.get(graph)
+        return None if graph is None else Labels.by_graph.get(graph)
 
     def scopes(self) -> set[Scope]:
         """All that its ops are labelled with."""
         return {scope for name in self._graphs for at in self._own_stacks(name) for scope in at}
 
     def stacks(self, name: str) -> Iterator[Stack]:
-        """The places that a function and its callees visit, each from its own top."""
+        """The stacks of scopes in a function and its callees. Each omits that of its caller."""
         for each in self._reachable(name):
             yield from self._own_stacks(each)
 
@@ -98,13 +93,14 @@ class FunctionLibrary:
             for node in self.nodes(self._top)
         )
 
-    def _own_stacks(self, name: str) -> set[Stack]:
+    def _own_stacks(self, name: str) -> Iterable[Stack]:
+        """In the order of the trace, since a shared layer is listed under its first caller."""
         labels = self.labels(name)
-        return {group.stack for group in labels.groups if group.stack} if labels else set()
+        return {group.stack: None for group in labels.groups if group.stack} if labels else ()
 
     def _reachable(self, name: str) -> Iterator[str]:
         found = [name]
         for each in found:
             yield each
             for node in self.definition(each).node_def:
-                found += {ref.name for ref in callees(node).values()}.difference(found)
+                found += sorted({ref.name for ref in callees(node).values()}.difference(found))

@@ -1,4 +1,4 @@
-"""The names of what is copied into a twin, and the way back for error messages."""
+"""The names of copied functions and inlined ops, and the original names for error messages."""
 
 from __future__ import annotations
 

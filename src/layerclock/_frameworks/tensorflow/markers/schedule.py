@@ -1,4 +1,4 @@
-"""Put a function's working nodes in one order, and cut it wherever the time changes hands."""
+"""Put a function's working nodes in one order, and cut it wherever another layer pays."""
 
 from __future__ import annotations
 
@@ -40,25 +40,18 @@ def schedule(
     alone: Collection[Node],
     starts_with_data: bool,
 ) -> list[tuple[ReplicaOps, list[Segment]]]:
-    """A lane's last segment is empty, and returns to `context`. Nodes in `alone` share none.
+    """The segments of each replica. The last is empty, and returns to `context`.
 
-    With `starts_with_data` its first is empty too, and is the wait for the arguments.
+
+    Each node in `alone` gets a segment to itself. With `starts_with_data` the first is empty too,
+    and is the wait for the arguments.
     """
     everything = in_dependency_order(flow.nodes, analysis.working, _reached(flow, analysis))
     items = [item for item in everything if isinstance(item, Boundary) or item in analysis.working]
     ranks = {item: rank for rank, item in enumerate(items)}
     return [
-        (
-            replica_ops,
-            _cut(
-                replica_ops,
-                context,
-                alone,
-                _imports(replica_ops, analysis, ranks),
-                starts_with_data,
-            ),
-        )
-        for replica_ops in divide(items, context)
+        (ops, _cut(ops, context, alone, _imports(ops, analysis, ranks), starts_with_data))
+        for ops in divide(items, context)
     ]
 
 

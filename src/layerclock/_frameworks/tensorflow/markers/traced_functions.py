@@ -1,19 +1,20 @@
-"""What is known of each traced function, and the twins that have been woven from it."""
+"""What is known of each traced function, and its marked copies."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Hashable, Sequence
+import threading
+from collections.abc import Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
 from layerclock._frameworks.tensorflow import anatomy, private_tf
 from layerclock._frameworks.tensorflow.gpus import Gpu
 from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker
-from layerclock._frameworks.tensorflow.markers.batch_copies import is_copied
 from layerclock._frameworks.tensorflow.markers.dataflow import size_of
+from layerclock._frameworks.tensorflow.markers.gpu_graphs import is_copied
 from layerclock._frameworks.tensorflow.markers.library import FunctionLibrary, flag
 from layerclock._frameworks.tensorflow.session import TensorFlowSession, sessions
 from layerclock._model.records import Signal
@@ -33,6 +34,9 @@ class MarkedFunction:
 
 class TracedFunction:
     """It does not keep the function alive."""
+
+    by_graph: ClassVar[MutableMapping[Any, dict[bytes, TracedFunction]]] = WeakKeyDictionary()
+    marking: ClassVar = threading.RLock()  # held while a copy is made
 
     def __init__(self, function: Any) -> None:
         library = FunctionLibrary(function)
@@ -70,13 +74,6 @@ class TracedFunction:
         self.checked = -1
 
 
-_by_graph: weakref.WeakKeyDictionary[Any, dict[bytes, TracedFunction]] = weakref.WeakKeyDictionary()
-
-
-def clear() -> None:
-    _by_graph.clear()
-
-
 @guarded
 def traced_function_of(
     function: Any, tensors: Sequence[Any], tracker: EagerTracker
@@ -85,7 +82,7 @@ def traced_function_of(
     graph = private_tf.traced_graph(function)
     if graph is None:
         return None
-    functions = _by_graph.get(graph) or _by_graph.setdefault(graph, {})
+    functions = TracedFunction.by_graph.get(graph) or TracedFunction.by_graph.setdefault(graph, {})
     traced = functions.get(function.name)
     if traced is None:
         traced = functions[function.name] = TracedFunction(function)
@@ -107,7 +104,7 @@ def _complain_if_stale(graph: Any, tensors: Sequence[Any], traced: TracedFunctio
     handles = {id(tensor) for tensor in tensors if tensor.dtype == tf.resource}
     for session in list(sessions.values()) if handles else ():
         if (
-            private_tf.traced_before(graph, session.trace_count)
+            any(private_tf.tensor_id(each) < session.trace_count for each in graph.inputs)
             and traced.layers.isdisjoint(map(id, session.tree.members()))
             and not handles.isdisjoint(
                 map(id, private_tf.handles_of(anatomy.weights_of(session.model())))

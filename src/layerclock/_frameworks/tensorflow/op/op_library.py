@@ -19,17 +19,25 @@ MARKER = "LayerclockMark"
 _loading = threading.Lock()
 
 
-def load() -> ctypes.CDLL:
-    """Register the op and its gradient, and connect it to the recorder."""
+def load() -> Any:
+    """Register the op and its gradient, and connect it to the recorder. Return the C library."""
     with _loading:
         return _load()
 
 
 @cache
-def _load() -> ctypes.CDLL:
-    _ops()
+def _load() -> Any:
+    path = str(op_cache.obtain())
+    try:
+        ops = tf.load_op_library(path)
+    except tf.errors.OpError as error:
+        raise LayerclockError(
+            f"TensorFlow refused the marker op {path!r} ({gist(error)}). Delete that file, and "
+            "run `layerclock build`."
+        ) from error
     tf.RegisterGradient(MARKER)(_mirror_marker)
-    library = ctypes.CDLL(_path())
+    library: Any = ctypes.CDLL(path)
+    library.op = ops.layerclock_mark
     library.layerclock_xla_needs_constant.restype = ctypes.c_bool
     library.layerclock_profiler_span.restype = None
     library.layerclock_profiler_span.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
@@ -42,24 +50,7 @@ def mark(
     token: Any, stamps: list[int], passed: Any = (), awaited: Any = (), eager: bool = False
 ) -> Any:
     """Call the op from Python. With `eager`, its records say that the step runs op by op."""
-    load()
-    return _ops().layerclock_mark(token, passed, awaited, stamps, eager)
-
-
-@cache
-def _path() -> str:
-    return str(op_cache.obtain())
-
-
-@cache
-def _ops() -> Any:
-    try:
-        return tf.load_op_library(_path())
-    except tf.errors.OpError as error:
-        raise LayerclockError(
-            f"TensorFlow refused the marker op {_path()!r} ({gist(error)}). Delete that file, and "
-            "run `layerclock build`."
-        ) from error
+    return load().op(token, passed, awaited, stamps, eager)
 
 
 @cache

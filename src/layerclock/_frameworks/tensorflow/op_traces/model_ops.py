@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from layerclock._analysis.op_times import assign
 from layerclock._errors import LayerclockError, UnknownNameError
-from layerclock._frameworks.keras import libraries
+from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.tensorflow.isolated_run import (
     IsolatedRun,
@@ -22,7 +22,7 @@ from layerclock._frameworks.tensorflow.op_traces import op_trace
 from layerclock._frameworks.tensorflow.single_layer.layer_inputs import as_tensors, training_flag
 from layerclock._model.ops import Ops
 from layerclock._model.profile import Profile
-from layerclock._model.records import Execution
+from layerclock._model.records import Execution, Mode
 
 _WARM_UP_STEPS = 2
 _STEPS = 7  # a recording keeps the markers of no more than its latest eight
@@ -38,8 +38,8 @@ def ops(model: Any, x: Any, y: Any, layer: Any, training: bool, execution: Execu
     batch = as_tensors(x), None if y is None else as_tensors(y)
     step, notes = _step_of(model, y is not None, training)
     with ExitStack() as undo:
-        mode = "train" if training else "predict"
-        run = IsolatedRun(undo, model, step, batch, mode, execution or _execution_of(model))  # type: ignore[arg-type]
+        mode: Mode = "train" if training else "predict"
+        run = IsolatedRun(undo, model, step, batch, mode, execution or _execution_of(model))
         for _ in range(_WARM_UP_STEPS):
             run.step()
         wanted = _path_of(layer, run)
@@ -72,8 +72,8 @@ def _execution_of(model: Any) -> Execution:
 def _path_of(layer: Any, run: IsolatedRun) -> str | None:
     if layer is None or isinstance(layer, str):
         return layer if layer is None else run.profile()[layer].path
-    if path := run.session.tree.path_of(layer):
-        return path
+    if (node := run.session.tree.node_of(layer)) and node.path:
+        return node.path
     raise UnknownNameError(
         f"{layer!r} is not a layer of this model. Pass one, or its name or path."
     )

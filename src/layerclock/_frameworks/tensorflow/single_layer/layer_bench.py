@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -19,8 +18,8 @@ from layerclock._frameworks.tensorflow.isolated_run import (
 )
 from layerclock._frameworks.tensorflow.restore_state import restoring_random_state
 from layerclock._frameworks.tensorflow.single_layer import layer_copy, layer_inputs
-from layerclock._microbench.settings import Settings
-from layerclock._model.profile import Profile, Row
+from layerclock._microbench.runner import Settings
+from layerclock._model.records import Mode
 
 # In a model, other layers push a layer's weights and saved tensors out of the caches. Reading some
 # ballast before each pass does the same. Larger tensors have larger neighbours.
@@ -36,7 +35,7 @@ class _Holder(tf.Module):  # type: ignore[misc]
         self.layer = layer
 
 
-class LayerBench:
+class LayerBench(IsolatedRun):
     """Closing `undo` frees it, and leaves `layer` as it was."""
 
     def __init__(
@@ -54,22 +53,6 @@ class LayerBench:
             return
         with layer_copy.using_policy(layer, None if keeps_dtype else policy):
             self._start(undo, layer_copy.remade(layer, changes, keeps_dtype))
-
-    def step(self) -> None:
-        self._run.step()
-
-    def reset(self) -> None:
-        self._run.reset()
-
-    def profile(self) -> Profile:
-        return self._run.profile()
-
-    def row(self) -> Row:
-        profile = self.profile()
-        row = profile.layers[0]
-        if row.forward is None:
-            raise LayerclockError(f"{row.name!r} could not be timed. {' '.join(profile.notes)}")
-        return replace(row, note=" ".join(filter(None, [row.note, *profile.notes])) or None)
 
     def _try(self, undo: ExitStack, layer: Any) -> bool:
         """The layer itself is the most faithful, if its weights fit this input."""
@@ -90,14 +73,24 @@ class LayerBench:
         self.bytes = sum(_bytes_of(each) for each in tf.nest.flatten(inputs, True))
         ballast_bytes = min(_BALLAST_PER_INPUT * self.bytes, _MOST_BALLAST_BYTES)
         arguments = inputs, tf.zeros(ballast_bytes // tf.float32.size + 1)
-        mode = "train" if settings.training else "predict"
+        mode: Mode = "train" if settings.training else "predict"
         step = _step_of(layer, settings)
         with ExitStack() as own:
-            holder = _Holder(layer)
-            self._run = IsolatedRun(own, holder, step, arguments, mode, settings.execution)  # type: ignore[arg-type]
-            self._run.step()
+            super().__init__(own, _Holder(layer), step, arguments, mode, settings.execution)
+            self.step()
             undo.enter_context(own.pop_all())
         self.bytes += ballast_bytes + sum(map(_bytes_of, trainable_variables(layer)))
+
+
+class Runner:
+    """The `LayerRunner` of TensorFlow."""
+
+    bench = LayerBench
+    check_arguments = staticmethod(layer_copy.check_arguments)
+    usual_shape = staticmethod(layer_inputs.usual_shape)
+    map_shapes = staticmethod(layer_inputs.map_shapes)
+    random_values = staticmethod(layer_inputs.random_values)
+    restoring_random_state = staticmethod(restoring_random_state)
 
 
 def _dtype_name(dtype: Any) -> str:

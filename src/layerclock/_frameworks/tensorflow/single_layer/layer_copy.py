@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from layerclock._errors import LayerclockError, gist
-from layerclock._frameworks.keras import libraries
+from layerclock._frameworks.keras.library import libraries
 
 
 def remade(layer: Any, changes: Mapping[str, Any], keep_dtype: bool) -> Any:
@@ -19,13 +19,13 @@ def remade(layer: Any, changes: Mapping[str, Any], keep_dtype: bool) -> Any:
             raise TypeError(f"A {type(layer).__name__} has no config to change. Pass a factory.")
         return copy.deepcopy(layer)
     try:
-        marked = _from_config(layer, _unbuilt(layer.get_config(), keep_dtype))
+        same = _from_config(layer, _unbuilt(layer.get_config(), keep_dtype))
     except Exception as error:
         raise LayerclockError(
             f"{layer.name!r} cannot be copied from its config, and is not to be changed. Build it "
             f"for this input first, or give it a get_config method. Keras says: {gist(error)}"
         ) from error
-    return _from_config(layer, {**marked.get_config(), **changes}) if changes else marked
+    return _from_config(layer, {**same.get_config(), **changes}) if changes else same
 
 
 def check_arguments(layer: Any, names: list[str]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from layerclock._frameworks.keras import libraries
+from layerclock._frameworks.keras.library import libraries
 
 
 def as_tensors(batch: Any) -> Any:
@@ -85,7 +85,7 @@ def _smallest_vocabulary(layer: Any) -> int:
     if (library := libraries.of(layer)) is None:
         return 0
     embeddings = (
-        e for e in library.with_sublayers(layer) if isinstance(e, library.layers.Embedding)
+        e for e in library.with_sublayers(layer) if isinstance(e, library.module.layers.Embedding)
     )
     return int(min((each.input_dim for each in embeddings), default=0))
 
@@ -93,7 +93,7 @@ def _smallest_vocabulary(layer: Any) -> int:
 def usual_dtype(layer: Any) -> str:
     if (library := libraries.of(layer)) is None:
         return "float32"
-    if isinstance(layer, library.layers.Embedding):
+    if isinstance(layer, library.module.layers.Embedding):
         return "int32"
     declared = getattr(layer, "inputs", None) if isinstance(layer, library.module.Model) else None
     return str(tf.as_dtype(declared[0].dtype if declared else layer.compute_dtype).name)

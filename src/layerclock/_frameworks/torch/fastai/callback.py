@@ -18,9 +18,11 @@ from layerclock._frameworks.torch.tracker import thread
 from layerclock._model.lifecycle import FASTAI_SPANS, Stats
 from layerclock._model.profile import Profile
 from layerclock._model.records import Mode, Phase
-from layerclock._runtime.eager import OpenScope
+from layerclock._runtime.open_scope import OpenScope
 from layerclock._runtime.scopes import Kind, Scope
 from layerclock._runtime.selection import Selection
+
+_LOOPS = ("train", "validate", "epoch", "fit")
 
 
 class _Unsaved(Callback):  # type: ignore[misc]
@@ -222,12 +224,7 @@ class _Early(_Unsaved):
             late._batch_ended = perf_counter()
         elif when == "after" and part in ("pred", "loss", "backward", "step"):
             late._end(part)
-        elif when == "after" and part.removeprefix("cancel_") in (
-            "train",
-            "validate",
-            "epoch",
-            "fit",
-        ):
+        elif when == "after" and part.removeprefix("cancel_") in _LOOPS:
             if late._loop:
                 late._spans.end(late._loop)
             late._stop()

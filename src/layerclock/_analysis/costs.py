@@ -1,0 +1,64 @@
+"""The figures that tables, pages and charts derive from a profile's rows."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from layerclock._model.profile import COLUMNS, Profile, Row, Timing
+
+
+class Cost(NamedTuple):
+    """`weight` is the median times the steps in which it ran, so one stall does not sway it."""
+
+    median: float
+    weight: float
+
+    @classmethod
+    def of(cls, timing: Timing | None) -> Cost | None:
+        return cls(timing.median, timing.median * timing.count) if timing else None
+
+    @classmethod
+    def sum(cls, costs: Iterable[Cost | None]) -> Cost | None:
+        present = [cost for cost in costs if cost]
+        return cls(*map(sum, zip(*present, strict=True))) if present else None
+
+
+def share(weight: float, profile: Profile) -> float:
+    return weight / (profile.step.median * profile.step.count or 1)
+
+
+def spread(timing: Timing | None) -> float | None:
+    """Half the interquartile range over the median."""
+    if timing is None or len(timing.samples) < 4 or not timing.median:
+        return None
+    low, _, high = statistics.quantiles(timing.samples, method="inclusive")
+    return (high - low) / 2 / timing.median
+
+
+def children_of(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """Rows by the path of their nearest ancestor among `rows`; "" for those with none."""
+    children: dict[str, list[Row]] = {"": []}
+    for row in rows:
+        parent = row.path.rpartition("/")[0]
+        while parent not in children:
+            parent = parent.rpartition("/")[0]
+        children[parent].append(row)
+        children[row.path] = []
+    return children
+
+
+def counts_in(profile: Profile) -> list[str]:
+    """The names of the counts, such as `bootstraps`, that this profile has."""
+    return list(dict.fromkeys(name for each in (profile, *profile) for name in counts_of(each)))
+
+
+def counts_of(whole: Any, besides: Sequence[Row] = ()) -> dict[str, int]:
+    """Those of a row or a profile, without the part that lies in some rows."""
+    found = {name: getattr(whole, name, None) for name, each in COLUMNS.items() if each.heading}
+    return {
+        name: count - sum(getattr(row, name) or 0 for row in besides)
+        for name, count in found.items()
+        if count is not None
+    }

@@ -1,0 +1,63 @@
+"""Enter and leave scopes as the program runs them, for a framework that traces nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from layerclock._model.records import Mode
+from layerclock._runtime import positions
+from layerclock._runtime.registry import guarded
+from layerclock._runtime.sampling import Sample
+from layerclock._runtime.scopes import Kind, Scope
+from layerclock._runtime.session import Session
+from layerclock._runtime.tracker import ThreadTracker
+
+
+class OpenScope:
+    """Closing it also closes the scopes inside it, as callbacks may miss their end."""
+
+    def __init__(
+        self,
+        tracker: ThreadTracker,
+        scope: Scope,
+        starting: Sequence[Session] = (),
+        mode: Mode | None = None,
+    ) -> None:
+        """The models of `starting` may begin a step here, or join a region."""
+        self._tracker, self.scope = tracker, scope
+        self._outer, self._untimed = tracker.positions, tracker.untimed
+        self._sample: Sample | None = None
+        tracker.open_scopes.append(self)
+        try:
+            self._enter(starting, mode)
+        except BaseException:  # Ctrl-C must not leave the thread inside
+            self.close(failed=True)
+            raise
+
+    @guarded
+    def _enter(self, starting: Sequence[Session], mode: Mode | None) -> None:
+        tracker, scope = self._tracker, self.scope
+        if starting and scope.kind is not Kind.REGION:
+            self._sample = Sample(tracker, scope, starting, scope.kind, scope.mode or mode)
+        tracker.untimed += scope.untimed
+        timed = (each for each in starting if each not in tracker.untimed)
+        tracker.move_to(positions.enter(self._outer, scope, timed), scope)
+        if not starting:
+            tracker.remember_layer(self._outer, scope)
+
+    def close(self, failed: bool = False) -> None:
+        tracker = self._tracker
+        if self in tracker.open_scopes:
+            del tracker.open_scopes[tracker.open_scopes.index(self) :]
+            tracker.untimed = self._untimed
+            tracker.move_to(self._outer, None, failed)
+            if self._sample:
+                self._sample.end(failed)
+            tracker.collect_if_between_steps()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        self.close(failed=kind is not None)

@@ -1,0 +1,71 @@
+"""The `layerclock` command."""
+
+import subprocess
+import sys
+
+import pytest
+from noisy_runs import COSTS, run
+
+from layerclock._cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_with_profiles(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run().save("before.json")
+    run(seed=1).save("again.json")
+    run(COSTS | {"backward b": 30}).save("slow.json")
+
+
+def test_saved_profiles_need_no_framework(tmp_path):
+    code = """if True:
+        import sys
+        sys.modules.update(tensorflow=None, keras=None)
+        from layerclock._cli.main import main
+        assert main(["show", "before.json"]) == 0
+        assert main(["export", "before.json", "a.html", "a.csv"]) == 0
+        assert main(["compare", "before.json", "slow.json"]) == 0
+    """
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+    assert (tmp_path / "a.html").exists() and (tmp_path / "a.csv").exists()
+
+
+def test_show(capsys):
+    assert main(["show", "before.json"]) == 0
+    assert capsys.readouterr().out == f"{run()}\n"
+    main(["show", "before.json", "--top", "1"])
+    assert capsys.readouterr().out == f"{run().table(top=1)}\n"
+
+
+@pytest.mark.parametrize(
+    ("after", "limit", "status"),
+    [("again", "10%", 0), ("slow", "10%", 1), ("slow", "500%", 0), ("short", "10%", 2)],
+)
+def test_compare_as_a_gate(after, limit, status):
+    run(steps=2).save("short.json")
+    assert main(["compare", "before.json", f"{after}.json", "--fail-above", limit]) == status
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("show none.json", "does not exist"),
+        ("export before.json a.html a.txt", "names no format"),
+        ("run none.py", "no script"),
+        ("run -o none/p.json before.json", "no folder"),
+        ("model none.keras", "no file"),
+        ("model before.json", "not a .keras file"),
+    ],
+)
+def test_an_error_is_one_line_and_status_2(capsys, tmp_path, line, words):
+    assert main(line.split()) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert words in message
+    assert not (tmp_path / "a.html").exists()
+
+
+@pytest.mark.parametrize("limit", ["10", "-5%", "nan%"])
+def test_a_limit_must_be_a_percentage(capsys, limit):
+    with pytest.raises(SystemExit):
+        main(["compare", "before.json", "slow.json", f"--fail-above={limit}"])
+    assert "not a percentage such as 10%" in capsys.readouterr().err
