@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+from layerclock import _core
 from layerclock._analysis import comparing
 from layerclock._export.loading import load
 from layerclock._frameworks.dispatch import KERAS, TENSORFLOW, active_frameworks, framework_for
@@ -80,8 +81,9 @@ def compare(
 
 
 class profiling:
-    """Time `model` within a `with` block, print the table, and leave the model as it was.
+    """Time `model` within a `with` block, print the table, and remove the instrumentation.
 
+    That includes any from before the block, with what it had recorded.
     `every`, `depth` and `only` are as for `instrument`. The result stays in `.profile`.
     """
 
@@ -117,22 +119,30 @@ class _Block:
     _kind, _name = Kind.STEP_BLOCK, ""
 
     def __init__(self) -> None:
-        self._open: list[ExitStack] = []
+        self._open: list[list[AbstractContextManager[object]]] = []  # it may be entered again
 
     def __enter__(self) -> None:
-        with ExitStack() as scopes:
-            for framework in active_frameworks():
-                scopes.enter_context(framework.enter(Scope(self._kind, name=self._name)))
-            self._open.append(scopes.pop_all())
+        scopes = [each.enter(Scope(self._kind, name=self._name)) for each in active_frameworks()]
+        self._open += [scopes]
+        try:
+            for scope in scopes:
+                scope.__enter__()
+        except BaseException as error:  # an `ExitStack` would have a gap in which Ctrl-C can strike
+            self.__exit__(type(error), error, None)
+            raise
 
+    @_core.repeat_if_interrupted
     def __exit__(self, *exception: Any) -> None:
-        self._open.pop().__exit__(*exception)
+        for scope in reversed(self._open[-1]):
+            scope.__exit__(*exception)
+        del self._open[-1]
 
 
 class step(_Block):
     """Count all of a `with` block as one step of each instrumented model that it calls.
 
-    Without it, a step of your own loop is one call of the model and its backward pass.
+    Without it, a step of your own loop is one call of the model and its backward pass, with any
+    calls of its layers from outside.
     """
 
 

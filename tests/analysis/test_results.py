@@ -257,3 +257,35 @@ def test_merge_of_level_workers_and_of_bad_input():
         layerclock.merge([worker(), profile_of({"forward a": 1})])
     with pytest.raises(ValueError, match="same mode"):
         layerclock.merge([worker(), profile_of({"forward a": 1}, mode="test")])
+
+
+def test_the_sums_of_a_long_step_give_the_same_figures(monkeypatch):
+    def figures():
+        script = Script()
+        for _ in range(3):
+            script.signal(Signal.RUN_BEGIN, run_tag("train"))
+            for number in range(20):
+                script.spend("forward a", number)
+                script.spend("backward b", 1)
+                script.signal(Signal.BREAK)
+                script.wait(500)
+            script.signal(Signal.STEP_END, run_tag("train"))
+            script.spend("other", 2)
+            script.signal(Signal.RUN_END)
+        profile = script.profile()
+        return profile.step, profile.phases, profile.layers
+
+    whole = figures()
+    monkeypatch.setattr(steps, "MAX_STEP_RECORDS", 7)
+    assert figures() == whole
+    assert (whole[0].median, whole[2][0].calls, whole[2][0].forward.median) == (0.212, 20, 0.19)
+
+
+def test_a_call_whose_end_was_never_written_is_left_out():
+    script = Script()
+    script.signal(Signal.CALL_BEGIN, 1)
+    script.spend("forward a", 900)
+    for tag in (2, 3):
+        call(script, Signal.CALL_BEGIN, tag, "forward a", 1)
+    profile = script.profile()
+    assert (profile.step.count, profile.step.max) == (2, 0.001)

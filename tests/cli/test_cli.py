@@ -6,6 +6,7 @@ import sys
 import pytest
 from noisy_runs import COSTS, run
 
+import layerclock
 from layerclock._cli.main import main
 
 
@@ -69,3 +70,9 @@ def test_a_limit_must_be_a_percentage(capsys, limit):
     with pytest.raises(SystemExit):
         main(["compare", "before.json", "slow.json", f"--fail-above={limit}"])
     assert "not a percentage such as 10%" in capsys.readouterr().err
+
+
+def test_an_unforeseen_error_is_not_taken_for_a_failed_gate(monkeypatch, capsys):
+    monkeypatch.setattr(layerclock, "compare", lambda *_: 1 / 0)
+    assert main(["compare", "before.json", "slow.json", "--fail-above", "10%"]) == 2
+    assert capsys.readouterr().err == "layerclock: stopped by ZeroDivisionError: division by zero\n"

@@ -36,14 +36,26 @@ def in_order(x, **parts):
     return x
 
 
+class Names:
+    """Those of a container's parts, in an object that no framework would wrap or copy."""
+
+    def __init__(self, names):
+        self.listed = dict.fromkeys(names)
+
+    def __iter__(self):
+        return iter(self.listed)
+
+
 class Driver:
     is_eager = True
 
-    def build(self, description):
+    def build(self, description, name="net"):
         """The same description always gives the same weights."""
         made, weights = {}, np.random.default_rng(1)
 
         def make(name, spec):
+            if not isinstance(spec, Dense | Net):  # a layer that exists
+                return spec
             if spec not in made and isinstance(spec, Dense):
                 weight = weights.normal(size=(4, 4)).astype("float32") / 2
                 made[spec] = self.dense(name, weight, spec.tap or (lambda x: x))
@@ -52,7 +64,24 @@ class Driver:
                 made[spec] = self.container(name, parts, spec.forward or in_order)
             return made[spec]
 
-        return make("net", description)
+        return make(name, description)
+
+    def container(self, name, parts, forward):
+        names = Names(parts)
+        layer = self.layer(name, lambda self, x: forward(x, **{n: getattr(self, n) for n in names}))
+        layer.names = names
+        for each in parts.items():
+            setattr(layer, *each)
+        return layer
+
+    def put(self, container, name, description):
+        """Replace a part, or add one at the end."""
+        setattr(container, name, self.build(description, name))
+        container.names.listed[name] = None
+
+    def delete(self, container, name):
+        delattr(container, name)
+        del container.names.listed[name]
 
     def train(self, model, steps=3, **options):
         step = self.step_function(model, **options)
@@ -64,36 +93,28 @@ class TensorFlowDriver(Driver):
     """`library` is "keras", "tf_keras" or "module"."""
 
     def __init__(self, library, is_eager):
-        self.tf, self.is_eager = importlib.import_module("tensorflow"), is_eager
+        self.name, self.is_eager = library, is_eager
+        self.tf = importlib.import_module("tensorflow")
         self.keras = None if library == "module" else importlib.import_module(library)
 
     def dense(self, name, initial, tap):
         tf = self.tf
-        layer = self._layer(name, lambda self, x: tf.tanh(tap(x @ self.weight)))
+        layer = self.layer(name, lambda self, x: tf.tanh(tap(x @ self.weight)))
         if self.keras:
             layer.weight = layer.add_weight(name="weight", shape=(4, 4))
             layer.weight.assign(initial)
         else:
             layer.weight = tf.Variable(initial)
-        layer.built = True
         return layer
 
-    def container(self, name, parts, forward):
-        names = tuple(parts)
-        layer = self._layer(
-            name, lambda self, x: forward(x, **{n: getattr(self, n) for n in names})
-        )
-        for each in parts.items():
-            setattr(layer, *each)
-        layer.built = True
-        return layer
-
-    def _layer(self, name, method):
+    def layer(self, name, method):
         base, call = (
             (self.keras.layers.Layer, "call") if self.keras else (self.tf.Module, "__call__")
         )
         unconverted = self.tf.autograph.experimental.do_not_convert(method)
-        return type("Layer", (base,), {call: lambda self, x: unconverted(self, x)})(name=name)
+        layer = type("Layer", (base,), {call: lambda self, x: unconverted(self, x)})(name=name)
+        layer.built = True
+        return layer
 
     def step_function(self, model, forward=None, around=None, backward=None):
         """`around` and `backward` give a `with` block for the step and for its backward pass."""
@@ -116,6 +137,18 @@ class TensorFlowDriver(Driver):
     def predict(self, model):
         return model(self.tf.constant(X)).numpy()
 
+    def optimizer_step(self, action):
+        """A function that steps an optimizer, whose update calls `action`."""
+        tf, keras = self.tf, importlib.import_module("keras")
+
+        class Optimizer(keras.optimizers.SGD):
+            def update_step(self, *_):
+                action()
+
+        optimizer, weight = Optimizer(), keras.Variable(0.0)
+        optimizer.build([weight])
+        return lambda: optimizer.apply([tf.constant(0.0)], [weight])
+
     def weights(self, model):
         return [weight.numpy() for weight in model.trainable_variables]
 
@@ -131,22 +164,17 @@ class TensorFlowDriver(Driver):
 
 
 class TorchDriver(Driver):
+    name = "torch"
+
     def __init__(self):
         self.torch = importlib.import_module("torch")
 
     def dense(self, name, initial, tap):
-        module = self._module(lambda self, x: tap(x @ self.weight).tanh())
+        module = self.layer(name, lambda self, x: tap(x @ self.weight).tanh())
         module.weight = self.torch.nn.Parameter(self.torch.tensor(initial))
         return module
 
-    def container(self, name, parts, forward):
-        names = tuple(parts)
-        module = self._module(lambda self, x: forward(x, **{n: getattr(self, n) for n in names}))
-        for each in parts.items():
-            setattr(module, *each)
-        return module
-
-    def _module(self, method):
+    def layer(self, _, method):
         return type("Layer", (self.torch.nn.Module,), {"forward": method})()
 
     def step_function(self, model, forward=None, around=None, backward=None):
@@ -168,6 +196,13 @@ class TorchDriver(Driver):
     def predict(self, model):
         with self.torch.no_grad():
             return model(self.torch.tensor(X)).numpy()
+
+    def optimizer_step(self, action):
+        class Optimizer(self.torch.optim.Optimizer):
+            def step(self):
+                action()
+
+        return Optimizer([self.torch.zeros(1)], {}).step
 
     def weights(self, model):
         return [weight.detach().numpy() for weight in model.parameters()]

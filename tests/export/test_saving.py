@@ -110,6 +110,13 @@ def refusal(path):
         (lambda data: data.replace(b'"version":2', b'"version":"2"'), "no valid version"),
         (lambda data: data.replace(b'"depth":2', b'"depth":"x"'), r"layers\[1\].depth should be"),
         (lambda data: data.replace(b'"median":0.015', b'"median":NaN'), "step.median should be"),
+        (lambda data: data.replace(b'"median":0.015', b'"median":-1'), "step.median.*0 or more"),
+        (lambda data: data.replace(b'"samples":[', b'"samples":[-1,'), "samples.*0 or more"),
+        (lambda data: data.replace(b'"version":2', b'"version":' + b"9" * 400), "no valid version"),
+        (lambda data: data.replace(b'"depth":2', b'"depth":1200'), "depth should be.* to 400"),
+        (lambda data: data.replace(b'"path":"a"', b'"path":""'), "path should be a name"),
+        (lambda data: data.replace(b'"net"', b'"%b"' % (b"x" * 10**6)), "at most 100,000"),
+        (lambda data: b"[" + b"{}," * 4_000_000, "over 4,000,000 lists and objects"),
         (lambda data: data.replace(b'"mode"', b'"mood"'), "lacks 'mode'"),
         (lambda data: data.replace(b'"mode":', b'"mode"'), "not valid JSON at line 1"),
         (lambda data: data.replace("層".encode(), b"\xe9"), "not UTF-8"),
@@ -189,3 +196,26 @@ def test_a_bad_destination(tmp_path):
         profile_of(COSTS).save(tmp_path / "p.txt")
     with pytest.raises(LayerclockError, match="there is no folder"):
         profile_of(COSTS).save(tmp_path / "none" / "p.json")
+
+
+def test_the_deepest_tree_that_loads_can_be_shown_in_every_format(saved):
+    data = json.loads(saved.read_bytes())
+    levels = range(1, schema.MAX_DEPTH + 1)
+    rows = [data["layers"][0] | {"path": "/".join("a" * n), "depth": n} for n in levels]
+    saved.write_text(json.dumps(data | {"layers": rows + rows[:2]}))
+    profile = layerclock.load(saved)
+    assert len({row.path for row in profile}) == len(rows) + 2
+    assert "Median step" in str(profile.table())
+    for suffix in (".html", ".prof", ".csv"):
+        profile.save(saved.with_suffix(suffix))
+
+
+def test_a_lead_may_be_negative(saved):
+    data = json.loads(saved.read_bytes())
+    saved.write_text(json.dumps(data | {"lead": data["step"] | {"median": -1e-6}}))
+    assert layerclock.load(saved)._lead.median == -1e-6
+
+
+def test_too_little_memory_is_one_line(saved, monkeypatch):
+    monkeypatch.setattr(json, "loads", lambda _: bytes(2**62))
+    assert "needs more memory" in refusal(saved)

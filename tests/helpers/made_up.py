@@ -28,6 +28,7 @@ class Script:
                 parent=self.numbers.get(path.rpartition("/")[0]),
                 name=path.rpartition("/")[2],
                 path=path,
+                depth=path.count("/") + 1,
                 type=types[number] if types else "Dense",
                 params=0,
                 output_shape=None,

@@ -71,6 +71,21 @@ py::tuple Harvest(uint64_t start) {
   return ToPython(reading);
 }
 
+// Ctrl-C can strike as a Python function starts, before any `try` in it. An `__exit__` that is
+// called through this method is then called once more, with that exception.
+py::object RepeatIfInterrupted(py::function exit) {
+  const py::cpp_function method(
+      [exit](py::handle self, py::handle kind, py::handle value, py::handle traceback) {
+        try {
+          exit(self, kind, value, traceback);
+        } catch (const py::error_already_set& error) {
+          exit(self, error.type(), error.value(), py::none());
+          throw;
+        }
+      });
+  return py::reinterpret_steal<py::object>(PyInstanceMethod_New(method.ptr()));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_core, module) {
@@ -89,6 +104,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("write", &Write, py::arg("stamps"), py::arg("thread_id"), py::arg("stream") = 0);
   module.def("read", [](uint64_t start) { return ToPython(Read(start, /*harvest=*/false)); });
   module.def("harvest", &Harvest);
+  module.def("repeat_if_interrupted", &RepeatIfInterrupted);
   module.def("position", [] { return ProcessRecorder().Position(); });
   module.def("stream_number",
              [](uintptr_t handle) { return NumberOf(reinterpret_cast<void*>(handle)); });

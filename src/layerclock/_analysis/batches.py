@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from layerclock._analysis.lifecycle_recorder import LifecycleRecorder
 from layerclock._analysis.statistics import MAX_SAMPLES, Statistics
+from layerclock._locks import new_lock
 from layerclock._model.profile import Timing
 from layerclock._model.records import MODES, Mode
 
@@ -23,7 +23,7 @@ _SPANS = {"train": "train_batch", "test": "valid_batch"}
 class Batches:
     def __init__(self, lifecycle: LifecycleRecorder) -> None:
         self._lifecycle = lifecycle
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._recent: list[Batch] = []  # adding them up one by one would slow a short step
         self._callbacks: Statistics[Key] = Statistics()
 

@@ -79,7 +79,7 @@ class _Judge:
             for timings in ((old.forward, new.forward), (old.backward, new.backward))
         )
         whole = _explained(self.change(new.path, old._both, new._both), [forward, backward])
-        return replace(whole, forward=forward, backward=backward)
+        return replace(whole, forward=forward, backward=backward, _depth=new.depth)
 
     def change(
         self, name: str, old: Timing | None, new: Timing | None, in_python: bool = False

@@ -40,13 +40,23 @@ def spread(timing: Timing | None) -> float | None:
 def children_of(rows: Sequence[Row]) -> dict[str, list[Row]]:
     """Rows by the path of their nearest ancestor among `rows`; "" for those with none."""
     children: dict[str, list[Row]] = {"": []}
-    for row in rows:
-        parent = row.path.rpartition("/")[0]
-        while parent not in children:
-            parent = parent.rpartition("/")[0]
-        children[parent].append(row)
+    above: list[Row] = []
+    for row in rows:  # parents come first. A name may hold a "/", so the path alone cannot tell.
+        while above and not (
+            above[-1].depth < row.depth and row.path.startswith(f"{above[-1].path}/")
+        ):
+            above.pop()
+        children[above[-1].path if above else ""].append(row)
         children[row.path] = []
+        above.append(row)
     return children
+
+
+def with_descendants(rows: Sequence[Row], path: str) -> set[str]:
+    children, paths = children_of(rows), [path]
+    for each in paths:
+        paths += (row.path for row in children[each])
+    return set(paths)
 
 
 def counts_in(profile: Profile) -> list[str]:

@@ -23,7 +23,11 @@ _CAUSES = {
 
 @dataclass
 class Dropped:
-    missing: int = 0  # records that were never read, or that belong to no known step
+    missing: int = 0  # records that were overwritten before they were read
+    late: int = 0  # stretches of a backward pass whose call was no longer waiting
+    aborted: int = 0  # steps that an exception ended
+    under_way: bool = False  # a step has begun, and not ended
+    region_payers: set[int] = field(default_factory=set)  # of regions that ran outside any step
     spoilt: int = 0  # the records of `steps`
     steps: Counter[Fault] = field(default_factory=Counter)
     stuck_seconds: float | None = None  # how long a GPU was waited for, if that was in vain
@@ -40,5 +44,20 @@ class Dropped:
                 f"Records were lost ({self.missing:,}), and the steps that they belonged to are "
                 f"left out. {_FEWER_MARKERS}"
             )
+        if self.late:
+            yield (
+                "Some backward passes are left out, as the record of their forward pass had been "
+                "closed by then. Put each with its forward pass in `with layerclock.step():`."
+            )
         for fault, steps in self.steps.items():
             yield f"Steps are left out ({steps:,}) because {_CAUSES[fault]}"
+
+    def reasons(self) -> Iterator[str]:
+        """Why there is no step at all."""
+        yield from self.notes()
+        if self.aborted:
+            yield f"Every step that began ({self.aborted:,}) was ended by an exception."
+        if self.under_way:
+            yield "Its first step is still under way. Ask again once that has ended."
+        elif self.region_payers:
+            yield "Only regions have run, and no call of the model or its layers."

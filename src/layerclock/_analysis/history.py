@@ -27,6 +27,7 @@ class Series:
     timed: Totals = field(default_factory=Totals)
     warm_up: Totals = field(default_factory=Totals)
     of_calls: bool = False
+    calls_parts: bool = False  # some step has calls of layers from outside the model
 
     @property
     def shown(self) -> Totals:
@@ -43,11 +44,26 @@ class History:
     def add(
         self, steps: Iterable[Step], patterns: StepPatterns, lifecycle: LifecycleRecorder
     ) -> None:
-        steps = [step for step in steps if step.pieces]
-        if not steps:
-            return
-        intervals = Intervals.of([step.pieces for step in steps])
-        edges = list(accumulate((step.size - len(step.pieces) for step in steps), initial=0))
+        steps = [step for step in steps if step.pieces or step.sums]
+        for is_long, group in groupby(steps, key=lambda step: bool(step.sums)):
+            alike = list(group)
+            if is_long:
+                parts = [step.summed() for step in alike]
+                intervals = Intervals.joined(parts)
+                sizes = [len(part.payers) for part in parts]
+            else:
+                intervals = Intervals.of([step.pieces for step in alike])
+                sizes = [step.size - len(step.pieces) for step in alike]
+            self._add(alike, intervals, list(accumulate(sizes, initial=0)), patterns, lifecycle)
+
+    def _add(
+        self,
+        steps: list[Step],
+        intervals: Intervals,
+        edges: list[int],
+        patterns: StepPatterns,
+        lifecycle: LifecycleRecorder,
+    ) -> None:
         faults = np.maximum.reduceat(intervals.faults, edges[:-1]).tolist()
         destinations = map(
             self._destination, steps, patterns.of(intervals, pairwise(edges)), faults
@@ -87,7 +103,7 @@ class History:
             return None
         if fault:
             self.dropped.steps[Fault(fault)] += 1
-            self.dropped.spoilt += step.size
+            self.dropped.spoilt += step.size + sum(int(each.repeats.sum()) for each in step.sums)
             return None
         return self._totals_for(step, pattern), pattern, step.mode if step.in_fit else None
 
@@ -101,4 +117,5 @@ class History:
         self._started.add(key)
         series = self.series[key]
         series.of_calls = step.is_call
+        series.calls_parts |= bool(step.parts)
         return series.warm_up if warm_up else series.timed

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from layerclock._analysis.steps import Records, join
+Records: TypeAlias = NDArray[np.void]
+Nanoseconds: TypeAlias = NDArray[np.int64]
 
-Nanoseconds = NDArray[np.int64]
+
+def select(records: Records, wanted: NDArray[np.bool_]) -> Records:
+    """`records[wanted]`, which NumPy would copy field by field."""
+    return records if wanted.all() else records.compress(wanted)
+
+
+def join(pieces: Sequence[Records]) -> Records:
+    """`np.concatenate`, which would compare the fields of every piece."""
+    return np.frombuffer(b"".join([piece.tobytes() for piece in pieces]), pieces[0].dtype)
 
 
 class Intervals(NamedTuple):
@@ -25,6 +34,7 @@ class Intervals(NamedTuple):
     ends: Nanoseconds
     host_starts: Nanoseconds  # when the host queued those markers
     host_ends: Nanoseconds
+    repeats: NDArray[np.int64]  # how many intervals each stands for: 1, unless they are `summed`
 
     @classmethod
     def of(cls, steps: Sequence[Sequence[Records]]) -> Intervals:
@@ -47,6 +57,33 @@ class Intervals(NamedTuple):
             ends=times[closing],
             host_starts=host[opening],
             host_ends=host[closing],
+            repeats=np.ones(len(opening), np.int64),
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence[Intervals]) -> Intervals:
+        return cls._make(map(np.concatenate, zip(*parts, strict=True)))
+
+    @classmethod
+    def summed(cls, parts: Sequence[Intervals]) -> Intervals:
+        """One interval for each payer, in order of first appearance. They form no timeline."""
+        whole = cls.joined(parts)
+        keys = whole.payers.astype(np.int64) << 32 | whole.streams << 8 | whole.executions
+        _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+        order = np.argsort(firsts)
+
+        def total(column: NDArray[np.int64]) -> NDArray[np.int64]:
+            np.add.at(totals := np.zeros(len(firsts), np.int64), groups, column)
+            return totals[order]
+
+        first = cls._make([column[firsts[order]] for column in whole])
+        host_ends = first.host_starts + total(whole.host_ends - whole.host_starts)
+        return first._replace(
+            faults=np.full(len(firsts), whole.faults.max()),
+            lengths=total(whole.lengths),
+            ends=host_ends + first.ends - first.host_ends,
+            host_ends=host_ends,
+            repeats=total(whole.repeats),
         )
 
     def part(self, start: int, stop: int) -> Intervals:

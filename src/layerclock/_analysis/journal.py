@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import copy
-import threading
+from dataclasses import replace
 
 from layerclock import _core
 from layerclock._analysis.batches import Batches
 from layerclock._analysis.collector import collector
+from layerclock._analysis.dropped import Dropped
 from layerclock._analysis.history import History
+from layerclock._analysis.intervals import Records, select
 from layerclock._analysis.lifecycle_recorder import LifecycleRecorder
-from layerclock._analysis.steps import Records, StepCutter, select
+from layerclock._analysis.steps import StepCutter
 from layerclock._analysis.totals import StepPatterns
+from layerclock._locks import new_lock
 from layerclock._model.records import Payer, Signal
 
 
@@ -23,7 +26,7 @@ class Journal:
         self.lifecycle = LifecycleRecorder()
         self.batches = Batches(self.lifecycle)
         self._numbers: dict[Payer, int] = {}
-        self._numbering = threading.RLock()  # not the collector's, which a report holds for long
+        self._numbering = new_lock()  # not the collector's, which a report holds for long
         self.start = 0  # the position before which records do not count
         self._patterns = StepPatterns(self.payers)
         self.cutter = StepCutter()
@@ -38,9 +41,9 @@ class Journal:
         number = self._numbers.get(payer)
         if number is None:
             with self._numbering:
-                number = self._numbers.setdefault(payer, len(self.payers))
-                if number == len(self.payers):
+                if (number := self._numbers.get(payer)) is None:
                     self.payers.append(payer)
+                    number = self._numbers[payer] = len(self.payers) - 1
         return number
 
     def signal(self, signal: Signal, thread_id: int = 0) -> None:
@@ -53,8 +56,13 @@ class Journal:
         with collector.lock:
             history = copy.deepcopy(self._history)
             history.add(self.cutter.waiting(), self._patterns, self.lifecycle)
-            history.dropped.missing = self.cutter.dropped
-            history.dropped.stuck_seconds = collector.stuck_seconds if unreached else None
+            history.dropped = replace(
+                copy.deepcopy(self.cutter.dropped),
+                spoilt=history.dropped.spoilt,
+                steps=history.dropped.steps,
+                under_way=self.cutter.under_way,
+                stuck_seconds=collector.stuck_seconds if unreached else None,
+            )
             return history
 
     def clear(self) -> None:
@@ -69,7 +77,7 @@ class Journal:
             if unreached:  # they must not turn up once the GPU goes on
                 self.start = _core.position()
                 self.cutter.lose(0)
-            self.cutter.dropped = 0
+            self.cutter.dropped = Dropped()
 
     def take(self, records: Records, lost: int) -> None:
         """Read this model's records among `records`, which follow a gap of `lost` records."""

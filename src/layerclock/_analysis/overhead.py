@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from layerclock._analysis.steps import Records
+from layerclock._analysis.intervals import Records
 from layerclock._model.records import Mode, Signal
 
 _KEPT_STEPS = 256

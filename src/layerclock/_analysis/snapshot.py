@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,10 +27,14 @@ class LayerFacts:
     parent: int | None  # the nearest ancestor that is timed too
     name: str
     path: str
+    depth: int
     type: str
     params: int
     output_shape: OutputShape
     caveat: str | None = None
+    removed: bool = False
+    replaced_at: int = 0
+    returns_input: bool = False
 
 
 def take_snapshot(
@@ -39,17 +44,18 @@ def take_snapshot(
     *,
     model: str,
     layers: Sequence[LayerFacts],
+    faults: Sequence[str] = (),
     notes: Sequence[str] = (),
     every: int = 1,
     advice: str = "",
 ) -> Profile:
     """There is a journal for each replica. The first also holds what they have in common.
 
-    `devices` names that of each replica, for one that used no GPU. `advice` is for a model of which
-    no step was timed.
+    `devices` names that of each replica, for one that used no GPU. `faults` are notes that may
+    explain why no step was timed, and `advice` is for when nothing does.
     """
     histories = [journal.snapshot() for journal in journals]
-    mode = _choose(histories[0], mode, model, notes or [advice])
+    mode = _choose(histories[0], mode, model, faults, advice)
     callbacks = journals[0].batches.callback_timings()
     lifecycle = journals[0].lifecycle.snapshot()
 
@@ -68,19 +74,27 @@ def take_snapshot(
             return collector.stream_names.get(stream, "GPU") if stream and series.on_gpu else device
 
         paths = {layer.number: layer.path for layer in layers}
-        rows = [_row(layer, series, timings) for layer in _execution_order(layers, totals)]
+        rows = [
+            _row(layer, series, timings)
+            for layer in _execution_order(layers, totals)
+            if layer.number in totals.first_seen or not (layer.removed or layer.type == REGION)
+        ]
+        remarks = [*_series_notes(series, history, bool(layers)), *history.dropped.notes()]
+        remarks += _regions_without_rows(layers, history, journal)
         return Profile(
             model=model,
             mode=mode,
             execution=series.execution,
             device="+".join(sorted(set(map(device_of, totals.streams)))) or device,
             clock=_clock(series.on_gpu),
-            batch_shape=totals.batch_shapes.most_common(1)[0][0],
+            batch_shape=next(
+                (s for s, _ in totals.batch_shapes.most_common() if s is not None), None
+            ),
             step=timings[Figure("step")],
             step_host=timings.get(Figure("step", host=True)),
             phases=Phases(*(timings.get(Figure("phase", phase)) for phase in PHASES)),
             callbacks=callbacks.get((mode, "batch")),
-            layers=tuple(row for row in rows if row.type != REGION or row._both),
+            layers=tuple(rows),
             lifecycle=lifecycle,
             events=tuple(
                 Event(
@@ -92,12 +106,13 @@ def take_snapshot(
                     device_of(span.stream),
                 )
                 for number, step in enumerate(totals.latest, totals.steps - len(totals.latest))
+                if step.repeats.max() == 1
                 for span in nested_spans(step, journal.payers, paths)
             ),
             overhead=overhead.ratio if overhead else None,
             warmup=series.warm_up.steps,
-            dropped=history.dropped.missing + history.dropped.spoilt,
-            notes=(*_series_notes(series, history, bool(layers)), *history.dropped.notes(), *notes),
+            dropped=history.dropped.missing + history.dropped.late + history.dropped.spoilt,
+            notes=(*remarks, *faults, *notes),
             _outside=_outside(timings, host=False),
             _outside_host=_outside(timings, host=True),
             _lead=timings.get(LEAD),
@@ -124,10 +139,12 @@ def _outside(timings: Mapping[Figure, Timing], host: bool) -> dict[str | None, T
     return {f.phase: t for f, t in timings.items() if f.kind == "outside" and f.host == host}
 
 
-def _choose(history: History, mode: Mode | None, model: str, notes: Sequence[str]) -> Mode:
+def _choose(
+    history: History, mode: Mode | None, model: str, faults: Sequence[str], advice: str
+) -> Mode:
     ran = [each for each in MODES if history.best(each)]
     if not ran:
-        reasons = [*history.dropped.notes(), *notes]
+        reasons = [*faults, *history.dropped.reasons()] or [advice]
         raise LayerclockError(f"No step of {model!r} has been timed. {' '.join(reasons)}")
     if mode is not None and mode not in ran:
         others = " or ".join(f"mode={each!r}" for each in ran)
@@ -143,17 +160,33 @@ def _series_notes(series: Series, history: History, has_layers: bool) -> Iterato
             "Run more steps."
         )
     if has_layers and not any(figure.kind == "layer" for figure in totals.statistics.columns):
+        yield "The model ran in these steps, but none of its timed layers was seen to."
+    if series.calls_parts:
         yield (
-            "No timed layer ran in these steps. If the layers are called in a tf.function that "
-            "was traced before instrument(), create that function again."
+            "Layers were called from outside the model. Such calls make one step, with any call of "
+            "the model beside them, until one of them is repeated or a backward pass has run."
         )
-    if totals.batch_shapes.most_common(1)[0][1] <= totals.steps / 2:
-        yield f"These steps had {len(totals.batch_shapes)} batch shapes, so their times vary."
+    shapes = [count for shape, count in totals.batch_shapes.items() if shape is not None]
+    if shapes and max(shapes) <= sum(shapes) / 2:
+        yield f"These steps had {len(shapes)} batch shapes, so their times vary."
     for other in history.series.values():
         if other.mode == series.mode and other is not series:
             steps = other.timed.steps + other.warm_up.steps
             device = f" on the {'GPU' if other.on_gpu else 'CPU'}" * (other.on_gpu != series.on_gpu)
             yield f"Steps that ran in {other.execution} mode{device} ({steps:,}) are not included."
+
+
+def _regions_without_rows(
+    layers: Sequence[LayerFacts], history: History, journal: Journal
+) -> Iterator[str]:
+    ran = {n for code in history.dropped.region_payers for n in journal.payers[code].layers}
+    shown = {n for series in history.series.values() for n in series.shown.first_seen}
+    for layer in layers:
+        if layer.type == REGION and layer.number in ran - shown:
+            yield (
+                f"The region {layer.path!r} ran outside the timed steps, so it has no row. Put it "
+                "in `with layerclock.step():`, with a call of the model."
+            )
 
 
 def _execution_order(layers: Sequence[LayerFacts], totals: Totals) -> Iterator[LayerFacts]:
@@ -174,6 +207,26 @@ def _execution_order(layers: Sequence[LayerFacts], totals: Totals) -> Iterator[L
     return below(None)
 
 
+def _note(layer: LayerFacts, series: Series, forward: bool, backward: bool) -> str | None:
+    if layer.removed:
+        return "is no longer in the model: these are its earlier times"
+    if series.shown.first_seen.get(layer.number, math.inf) < layer.replaced_at:
+        return "was replaced, and these times include the earlier layer's: reset() drops those"
+    if layer.caveat or layer.type == REGION:
+        return layer.caveat
+    if backward and not forward:
+        return "its output is unused, so only its gradient is computed"
+    if not forward:
+        return "did not run: not called" + ", or its output is unused" * (
+            series.execution != "eager"
+        )
+    if not series.shown.calls[layer.number]:
+        return "not called itself: these are its children's times"
+    if not backward and series.mode == "train" and layer.returns_input:
+        return "returns its input, so it has no backward pass"
+    return "no gradient is computed for it" if not backward and series.mode == "train" else None
+
+
 def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) -> Row:
     on_gpu = series.on_gpu and layer.number in series.shown.gpu_layers
 
@@ -184,30 +237,15 @@ def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) ->
     times: dict[str, Any] = {name: timing(c) for name, c in COLUMNS.items() if not c.heading}
     forward, backward = times["forward"], times["backward"]
     calls = series.shown.calls[layer.number]
-    if layer.caveat:
-        note = layer.caveat
-    elif layer.type == REGION:
-        note = None
-    elif backward and not forward:
-        note = "its output is unused, so only its gradient is computed"
-    elif not forward:
-        unused = "" if series.execution == "eager" else ", or its output is unused"
-        note = f"did not run: not called{unused}"
-    elif not calls:
-        note = "not called itself: these are its children's times"
-    elif not backward and series.mode == "train":
-        note = "no gradient is computed for it"
-    else:
-        note = None
     return Row(
         name=layer.name,
         path=layer.path,
         type=layer.type,
-        depth=layer.path.count("/") + 1,
+        depth=layer.depth,
         params=layer.params,
         output_shape=layer.output_shape,
         calls=calls / forward.count if forward else 0.0,
         clock=_clock(on_gpu if forward else series.on_gpu),
-        note=note,
+        note=_note(layer, series, bool(forward), bool(backward)),
         **times,
     )

@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
+from layerclock._analysis.dropped import Dropped
+from layerclock._analysis.intervals import Intervals, Records, join, select
 from layerclock._model.records import Mode, Signal, read_run_tag
-
-Records: TypeAlias = NDArray[np.void]
 
 # A call of the model waits for its backward pass only while the waiting calls stay within these.
 MAX_WAITING_CALLS = 2048
 MAX_WAITING_RECORDS = 2**19
+# Beyond this, a step keeps only a sum for each payer, so a step of any length takes little memory.
+MAX_STEP_RECORDS = 2**15
 
-
-def select(records: Records, wanted: NDArray[np.bool_]) -> Records:
-    """`records[wanted]`, which NumPy would copy field by field."""
-    return records if wanted.all() else records.compress(wanted)
-
-
-def join(pieces: Sequence[Records]) -> Records:
-    """`np.concatenate`, which would compare the fields of every piece."""
-    return np.frombuffer(b"".join([piece.tobytes() for piece in pieces]), pieces[0].dtype)
+_TAGGED = (Signal.RUN_END, Signal.BREAK)
+_BEGINS = (
+    Signal.RUN_BEGIN,
+    Signal.CALL_BEGIN,
+    Signal.CALL_RESUME,
+    Signal.REGION,
+    Signal.SKIP_BEGIN,
+)
 
 
 @dataclass(eq=False)
@@ -37,16 +36,24 @@ class Step:
     mode: Mode | None  # None in the user's own loop, where the backward pass decides
     in_fit: bool = False
     pieces: list[Records] = field(default_factory=list)
-    size: int = 0
+    size: int = 0  # of the pieces
+    sums: list[Intervals] = field(default_factory=list)  # of the earlier pieces of a long step
     warm_up: bool = False
     is_call: bool = False  # just a call of the model and its backward pass
-    resumed: int = 0
+    calls_model: bool = False
+    parts: set[int] = field(default_factory=set)  # those that were called from outside the model
+    resumed: Counter[tuple[int, int]] = field(default_factory=Counter)  # by call
     past_forward: bool = False
 
     def extend(self, pieces: Sequence[Records], warm_up: bool) -> None:
         self.pieces += pieces
         self.size += sum(map(len, pieces))
         self.warm_up |= warm_up
+        if self.size > MAX_STEP_RECORDS:
+            self.sums, self.pieces, self.size = [self.summed()], [], 0
+
+    def summed(self) -> Intervals:
+        return Intervals.summed(self.sums + ([Intervals.of([self.pieces])] if self.pieces else []))
 
 
 @dataclass
@@ -57,7 +64,9 @@ class _Thread:
     ended: Step | None = None  # a run's latest step, which also gets what is left of the run
     unread: Records | None = None  # the records since the last signal
     last_call: Step | None = None  # of the model, in the user's own loop
-    next_call: Step | None = None  # holds the regions that came before it
+    next_step: Step | None = None  # holds the regions that came before it
+    part: int | None = None  # of the call that is about to begin
+    in_region: bool = False
     skipping: bool = False  # the last call is not timed, and has not had its backward pass
 
 
@@ -65,11 +74,11 @@ class StepCutter:
     """Takes records in batches of any size, and gives out steps once they are whole."""
 
     def __init__(self) -> None:
-        self.dropped = 0
+        self.dropped = Dropped()
         self._finished: list[Step] = []
         self._threads: dict[int, _Thread] = {}
         self._calls: dict[tuple[int, int], list[Step]] = {}  # by thread and tag, oldest first
-        self._waiting: dict[Step, tuple[int, int]] = {}  # the same calls, oldest first
+        self._waiting: dict[Step, list[tuple[int, int]]] = {}  # the same calls, oldest first
         self._waiting_size = 0
         self._warm_ups: deque[int] = deque(maxlen=2**14)
         self._last_warm_up_used = -1
@@ -88,7 +97,7 @@ class StepCutter:
 
     def lose(self, count: int) -> None:
         """Records are missing here, so no unfinished step can be trusted."""
-        self.dropped += count
+        self.dropped.missing += count
         self._threads.clear()
         self.forget_waiting()
 
@@ -106,6 +115,10 @@ class StepCutter:
     def busy(self) -> bool:
         return bool(self._threads or self._waiting)
 
+    @property
+    def under_way(self) -> bool:
+        return any(thread.step and not thread.in_region for thread in self._threads.values())
+
     def _read_thread(self, number: int, records: Records) -> None:
         thread = self._threads.pop(number, None) or _Thread()
         if thread.unread is not None:
@@ -113,15 +126,24 @@ class StepCutter:
         (positions,) = np.nonzero(records["code"] < 0)
         signals, tags = (records[name][positions].tolist() for name in ("code", "tag"))
         times = records["time"]
+        # If a run's first records were overwritten, a later one says whether it is of a fit.
+        ends = (tag for signal, tag in zip(signals, tags, strict=True) if signal in _TAGGED)
+        in_fit = read_run_tag(next(ends, 0))[1]
         start = 0
         for end, signal, tag in zip(positions.tolist(), signals, tags, strict=True):
             if thread.step is not None and end > start:
                 warm_up = self._saw_warm_up(int(times[start]), int(times[end]))
                 thread.step.extend([records[start : end + 1]], warm_up)
-            self._obey(thread, signal, (number, tag))
+                if thread.in_region:
+                    self.dropped.region_payers.add(int(records["code"][start]))
+            if signal == Signal.PART:
+                thread.part = tag
+            elif signal != Signal.BREAK:
+                self._obey(thread, signal, (number, tag), in_fit)
             start = end + 1
         thread.unread = records[start:] if thread.step else None
-        if thread.step or thread.next_call or thread.skipping or thread.last_call in self._waiting:
+        goes_on = thread.step or thread.next_step or thread.skipping or thread.part is not None
+        if goes_on or thread.last_call in self._waiting:
             self._threads[number] = thread
         if len(self._threads) > 2 * MAX_WAITING_CALLS:  # threads come and go
             self._threads = {
@@ -142,71 +164,86 @@ class StepCutter:
         self._last_warm_up_used = max(latest, self._last_warm_up_used)
         return unused or latest >= start
 
-    def _obey(self, thread: _Thread, signal: int, key: tuple[int, int]) -> None:
-        step, ended = thread.step, thread.ended
-        thread.step = thread.ended = None
+    def _obey(self, thread: _Thread, signal: int, key: tuple[int, int], in_fit: bool) -> None:
+        step, ended, part = thread.step, thread.ended, thread.part
+        # If Ctrl-C struck just as a step ended, the next begins with no end in between.
+        is_cut_off = signal in _BEGINS and not (thread.in_region and signal == Signal.SKIP_BEGIN)
+        aborted = step is not None and (signal == Signal.ABORT or is_cut_off)
+        self.dropped.aborted += aborted
+        thread.step = thread.ended = thread.part = None
+        thread.in_region = signal == Signal.REGION
         if ended is not None:
             if signal == Signal.RUN_END and step is not None:
+                ended.sums += step.sums
                 ended.extend(step.pieces, step.warm_up)
             self._finished.append(ended)
         if step in self._waiting:
-            self._set_aside(step, aborted=signal == Signal.ABORT)
+            self._waiting_size += step.size
+            if aborted:
+                self._stop_waiting(step)
+        if aborted:
+            thread.next_step = None
 
-        if signal in (Signal.RUN_BEGIN, Signal.STEP_END):
-            thread.step = Step(*read_run_tag(key[1]))
-            if signal == Signal.STEP_END and step is not None:
-                thread.ended, thread.step.in_fit = step, step.in_fit
+        if signal == Signal.RUN_BEGIN:
+            mode, in_fit = read_run_tag(key[1])
+            # Between a trainer's steps, a region's time is already that of the callbacks.
+            thread.step = (thread.next_step if mode is None else None) or Step(mode, in_fit)
+            thread.last_call, thread.next_step, thread.skipping = None, None, False
+        elif signal == Signal.STEP_END:
+            thread.ended = step
+            thread.step = Step(read_run_tag(key[1])[0], step.in_fit if step else in_fit)
         elif signal == Signal.CALL_BEGIN:
-            thread.step = thread.last_call = self._begin_call(
-                key, thread.next_call or Step(mode=None)
-            )
-            thread.next_call, thread.skipping = None, False
+            thread.step = thread.last_call = self._begin_call(thread, key, part)
+            thread.next_step, thread.skipping = None, False
         elif signal == Signal.CALL_RESUME:
             thread.step = self._resume_call(key)
         elif signal == Signal.REGION:
             thread.step = None if thread.skipping else self._host_of_region(thread, bool(key[1]))
         elif signal == Signal.SKIP_BEGIN:
-            thread.last_call, thread.next_call, thread.skipping = None, None, True
+            thread.last_call, thread.next_step, thread.skipping = None, None, True
         elif signal == Signal.SKIP_END:
             thread.skipping = False
-        elif signal == Signal.ABORT:
-            thread.next_call = None
 
     def _host_of_region(self, thread: _Thread, backward: bool) -> Step | None:
-        """The call before a region, unless its backward pass is over: then the call after."""
+        """The call before a region, unless its backward pass is over: then the step after."""
         call = thread.last_call
         if call in self._waiting and (backward or not call.past_forward):
             call.past_forward |= backward
             self._waiting_size -= call.size
             return call
-        if thread.next_call is None or thread.next_call.size > MAX_WAITING_RECORDS:
-            thread.next_call = Step(mode=None)
-        return None if backward else thread.next_call
+        thread.next_step = thread.next_step or Step(mode=None)
+        return None if backward else thread.next_step
 
-    def _begin_call(self, key: tuple[int, int], step: Step) -> Step:
-        """A traced call has one tag for all its runs. A backward pass ends those before it."""
+    def _begin_call(self, thread: _Thread, key: tuple[int, int], part: int | None) -> Step:
+        """A traced call has one tag for all its runs. A backward pass ends those before it.
+
+        A call joins the step before, unless that has had its backward pass or the same call.
+        """
         earlier = self._calls.get(key, [])
         if earlier and earlier[-1].past_forward:
             self._finished += map(self._stop_waiting, list(earlier))
+        step = thread.last_call
+        is_open = step in self._waiting and not step.past_forward
+        if step and is_open and not (step.calls_model if part is None else part in step.parts):
+            self._waiting_size -= step.size
+        else:
+            step = thread.next_step or Step(mode=None)
+        step.is_call, step.calls_model = True, step.calls_model or part is None
+        step.parts |= set() if part is None else {part}
         self._calls.setdefault(key, []).append(step)
-        self._waiting[step], step.is_call = key, True
+        self._waiting.setdefault(step, []).append(key)
         return step
 
     def _resume_call(self, key: tuple[int, int]) -> Step | None:
         """Backward passes come in the reverse order of the calls that share a tag."""
         if key not in self._calls:
-            self.dropped += 1
+            self.dropped.late += 1
             return None
-        step = min(reversed(self._calls[key]), key=lambda step: step.resumed)
-        step.resumed += 1
+        step = min(reversed(self._calls[key]), key=lambda step: step.resumed[key])
+        step.resumed[key] += 1
         step.past_forward = True
         self._waiting_size -= step.size
         return step
-
-    def _set_aside(self, step: Step, aborted: bool) -> None:
-        self._waiting_size += step.size
-        if aborted:
-            self._stop_waiting(step)
 
     def _limit_waiting(self) -> None:
         under_way = {thread.step for thread in self._threads.values()}
@@ -217,9 +254,9 @@ class StepCutter:
             self._finished.append(self._stop_waiting(oldest))
 
     def _stop_waiting(self, step: Step) -> Step:
-        key = self._waiting.pop(step)
         self._waiting_size -= step.size
-        self._calls[key].remove(step)
-        if not self._calls[key]:
-            del self._calls[key]
+        for key in self._waiting.pop(step):
+            self._calls[key].remove(step)
+            if not self._calls[key]:
+                del self._calls[key]
         return step

@@ -60,7 +60,11 @@ class StepPattern:
         if self.streams:
             self.figures += [*(figure._replace(host=True) for figure in terms), LEAD]
 
-        self.calls = Counter(payer.layers[-1] for payer in payers if payer.starts_call)
+        self.layers = {layer for payer in payers for layer in payer.layers}
+        self.calls: Counter[int] = Counter()
+        for payer, repeats in zip(payers, intervals.repeats.tolist(), strict=True):
+            if payer.starts_call:
+                self.calls[payer.layers[-1]] += repeats
         self.ran_model = bool(self._in_model)
         self.has_backward = any(payer.in_model and payer.backward for payer in payers)
         self.batch_shape = next((s.batch_shape for s in payers if s.batch_shape is not None), None)
@@ -97,7 +101,7 @@ class StepPatterns:
 
     def of(self, steps: Intervals, bounds: Iterable[tuple[int, int]]) -> Iterator[StepPattern]:
         """The pattern of each step, given where it starts and stops in `steps`."""
-        keys = np.column_stack([steps.payers, steps.streams, steps.executions])
+        keys = np.column_stack([steps.payers, steps.streams, steps.executions, steps.repeats])
         for start, stop in bounds:
             key = keys[start:stop].tobytes()
             if key not in self._patterns:
@@ -117,6 +121,7 @@ class Totals:
         self.batch_shapes: Counter[Shape | None] = Counter()
         self.streams: set[int] = set()
         self.gpu_layers: set[int] = set()
+        self.first_seen: dict[int, int] = {}  # when the first step with each layer ended
         self.latest: deque[Intervals] = deque(maxlen=LATEST_STEPS)
 
     def add(self, pattern: StepPattern, steps: Intervals, seconds: NDArray[np.float64]) -> None:
@@ -127,5 +132,7 @@ class Totals:
         self.batch_shapes[pattern.batch_shape] += count
         self.streams |= pattern.streams
         self.gpu_layers |= pattern.gpu_layers
+        new = pattern.layers - self.first_seen.keys()
+        self.first_seen |= dict.fromkeys(new, int(steps.host_ends[:length].max()))
         latest = range(count)[-LATEST_STEPS:]
         self.latest.extend(steps.part(i * length, (i + 1) * length) for i in latest)

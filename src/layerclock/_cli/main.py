@@ -11,6 +11,7 @@ from importlib import metadata
 
 import layerclock
 from layerclock._cli import doctor, saved_model, script
+from layerclock._errors import gist, log
 from layerclock._export import saving
 from layerclock._export.tables.lines import SORTS
 from layerclock._export.text import printable
@@ -37,6 +38,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except Exception as error:  # Python's own status would be that of a failed gate
+        log.debug("layerclock: internal error", exc_info=error)
+        print(
+            f"layerclock: stopped by {type(error).__name__}: {printable(gist(error))}",
+            file=sys.stderr,
+        )
+        return _ERROR
     return status
 
 

@@ -11,6 +11,8 @@ from layerclock._export import schema
 from layerclock._model.profile import Profile
 
 MAX_BYTES = 512 * 2**20
+MAX_CONTAINERS = 4_000_000  # lists and objects. Each takes some tens of times its size in the file.
+
 _NOT_OURS = "is not a layerclock profile. Only a file saved as .json can be loaded."
 _SAVE_AGAIN = "Save the profile again."
 
@@ -32,15 +34,22 @@ def load(path: str | os.PathLike[str]) -> Profile:
         raise _Missing(f"{name} does not exist. Check the path.") from None
     except OSError as error:
         raise LayerclockError(f"{name} cannot be read: {error.strerror}.") from None
+    except MemoryError:
+        raise LayerclockError(
+            f"{name} needs more memory to load than there is. Free some."
+        ) from None
     except _Unreadable as error:
         raise LayerclockError(f"{name} {error}") from None
 
 
 def _data_in(path: str | os.PathLike[str]) -> Any:
     with open(path, "rb") as file:
-        content = file.read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
+        size = os.fstat(file.fileno()).st_size or MAX_BYTES  # a pipe has none
+        content = file.read(size + 1) if size <= MAX_BYTES else b""
+    if max(size, len(content)) > MAX_BYTES:
         raise _Unreadable(f"is over {MAX_BYTES >> 20} MB, too large to be a layerclock profile.")
+    if content.count(b"{") + content.count(b"[") > MAX_CONTAINERS:
+        raise _Unreadable(f"has over {MAX_CONTAINERS:,} lists and objects, too many for a profile.")
     try:
         return json.loads(content)
     except UnicodeDecodeError as error:
@@ -60,7 +69,12 @@ def _profile_in(data: Any) -> Profile:
     if not isinstance(data, dict) or data.get("format") != schema.FORMAT:
         raise _Unreadable(_NOT_OURS)
     version = data.get("version")
-    if not isinstance(version, int | float) or isinstance(version, bool) or not version >= 1:
+    if (
+        not isinstance(version, int | float)
+        or isinstance(version, bool)
+        or not 1 <= version < 1e6
+        or version % 1
+    ):
         raise _Unreadable(f"is damaged: it has no valid version number. {_SAVE_AGAIN}")
     if version > schema.VERSION:
         raise _Unreadable(

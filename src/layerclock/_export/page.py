@@ -85,6 +85,7 @@ def _timeline(profile: Profile) -> Iterator[str]:
     )
     start, end = extent(events)
     length = end - start or 1.0
+    names = {row.path: row.name for row in profile.layers}
     spans, open_until = [], [end]  # events come parents first
     for event in events:
         level = 0
@@ -95,7 +96,7 @@ def _timeline(profile: Profile) -> Iterator[str]:
         open_until[level:] = [event.end]
         tip = f"{event.path} {event.phase}: {duration(event.end - event.start)}".strip()
         place = f"left:{(event.start - start) / length:.4%};top:{level * _LEVEL_PIXELS}px"
-        label = f"<bdi>{_text(event.path.rpartition('/')[2] or event.phase)}</bdi>"
+        label = f"<bdi>{_text(names.get(event.path, event.path) or event.phase)}</bdi>"
         spans.append(
             (
                 level,

@@ -6,9 +6,9 @@ later release, so a new field needs a new version, and a new sample in `tests/sa
 
 from __future__ import annotations
 
-import math
 from array import array
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 from types import NoneType
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
@@ -21,6 +21,8 @@ FORMAT = "layerclock profile"
 VERSION = max(column.since for column in COLUMNS.values())
 
 _LARGEST = 1e15
+MAX_DEPTH = 400  # no Python program nests its calls of layers deeper
+MAX_TEXT = 100_000
 
 
 class Malformed(ValueError):
@@ -53,14 +55,14 @@ def _at(step: str, read: Callable[[Any], Any], value: Any) -> Any:
         raise
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < _LARGEST and math.isfinite(value)
+def _is_amount(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < _LARGEST
 
 
-def _whole(least: int) -> _Codec:
+def _whole(least: int, most: float = _LARGEST) -> _Codec:
     read = _checked(
-        f"a whole number of {least} or more",
-        lambda value: _is_number(value) and value >= least and value % 1 == 0,
+        f"a whole number from {least} to {most:,.0f}",
+        lambda value: _is_amount(value) and least <= value <= most and value % 1 == 0,
     )
     return _Codec(lambda value: int(read(value)))
 
@@ -100,10 +102,10 @@ def _record(make: Callable[..., Any], fields: Mapping[str, _Codec]) -> _Codec:
 _as_list = _checked("a list", lambda value: isinstance(value, list))
 _as_object = _checked("an object", lambda value: isinstance(value, dict))
 _as_numbers = _checked(
-    "a list of numbers", lambda values: isinstance(values, list) and all(map(_is_number, values))
+    "a list of numbers of 0 or more", lambda it: isinstance(it, list) and all(map(_is_amount, it))
 )
-
-_NUMBER = _Codec(_checked("a number", _is_number))
+_NUMBER = _Codec(_checked("a number of 0 or more", _is_amount))
+_SIGNED = _Codec(_checked("a number", lambda it: type(it) in (int, float) and _is_amount(abs(it))))
 _SIZE = _optional(_whole(0))
 _SHAPE = _optional(_list(_SIZE))
 _PART_OF_OUTPUT = _Codec(
@@ -111,14 +113,31 @@ _PART_OF_OUTPUT = _Codec(
     lambda part: (_SHAPE if isinstance(part, tuple) else _SIZE).write(part),
 )
 _BY_TYPE: dict[Any, _Codec] = {
-    str: _Codec(_checked("text", lambda value: isinstance(value, str))),
+    str: _Codec(
+        _checked(
+            f"text of at most {MAX_TEXT:,} characters",
+            lambda value: isinstance(value, str) and len(value) <= MAX_TEXT,
+        )
+    ),
     bool: _Codec(_checked("true or false", lambda value: isinstance(value, bool))),
     int: _whole(0),
     float: _NUMBER,
     tuple[float, ...]: _Codec(lambda values: tuple(_as_numbers(values)), list),
     OutputShape: _optional(_list(_PART_OF_OUTPUT)),
 }
-_AT_LEAST_ONE = {(Timing, "count"), (Row, "depth"), (Profile, "_every")}
+# Unlike any other time, this one can be negative: the host may be behind the GPU's clock.
+_LEAD = _record(
+    Timing,
+    dict.fromkeys(("total", "mean", "median", "p95", "min", "max"), _SIGNED)
+    | {"count": _whole(1), "samples": _list(_SIGNED)},
+)
+_BY_FIELD = {
+    (Timing, "count"): _whole(1),
+    (Row, "depth"): _whole(1, MAX_DEPTH),
+    (Row, "path"): _Codec(lambda it: _checked("a name", bool)(_BY_TYPE[str].read(it))),
+    (Profile, "_every"): _whole(1),
+    (Profile, "_lead"): _optional(_LEAD),
+}
 # For a layer without children these equal their namesakes, and are left out.
 _OWN_KEYS = {
     name.lstrip("_"): name.lstrip("_").replace("_self", "") for name in COLUMNS if COLUMNS[name].own
@@ -150,14 +169,28 @@ def _codec(kind: Any, version: int) -> _Codec:
     if kind is Lifecycle:
         return _Codec(_read_lifecycle, _write_lifecycle)
     fields = {
-        name: _whole(1) if (kind, name) in _AT_LEAST_ONE else _codec(hint, version)
+        name: _BY_FIELD.get((kind, name)) or _codec(hint, version)
         for name, hint in get_type_hints(kind).items()
         if name != "_replicas" and (name not in COLUMNS or COLUMNS[name].since <= version)
     }
-    record = _record(kind, fields)
     if kind is Profile:
-        return _record(Profile, fields | {"_replicas": _list(record)})
+        fields["layers"] = _with_unique_paths(fields["layers"])
+        return _record(Profile, fields | {"_replicas": _list(_record(Profile, fields))})
+    record = _record(kind, fields)
     return _without_equal_own_times(record) if kind is Row else record
+
+
+def _with_unique_paths(rows: _Codec) -> _Codec:
+    """A layer named "a/b" and the layer "b" in "a" could once be saved under one path."""
+
+    def read(data: Any) -> Any:
+        unique: dict[str, Row] = {}
+        for row in rows.read(data):
+            path = row.path if row.path not in unique else f"{row.path}#{len(unique) + 1}"
+            unique.setdefault(path, replace(row, path=path))
+        return tuple(unique.values())
+
+    return _Codec(read, rows.write)
 
 
 def _without_equal_own_times(row: _Codec) -> _Codec:

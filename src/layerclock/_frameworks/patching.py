@@ -16,7 +16,39 @@ from layerclock._errors import log
 Function: TypeAlias = Callable[..., Any]
 
 
-def wrap(original: Function, hook: Function) -> Function:
+class Patch:
+    """One replaced function of a module or a class."""
+
+    def __init__(self, undo: ExitStack, owner: Any, name: str) -> None:
+        self._undo, self._owner, self._name = undo, owner, name
+        self.original: Function = vars(owner)[name]
+        self._stand_in: Function | None = None
+        self._is_undone = False
+
+    def apply(self, stand_in: Function) -> None:
+        self._stand_in = stand_in
+        self._undo.callback(self._restore)
+        setattr(self._owner, self._name, stand_in)
+
+    @property
+    def is_outermost(self) -> bool:
+        return vars(self._owner).get(self._name) is self._stand_in
+
+    @property
+    def is_buried(self) -> bool:
+        """It could not be taken out from under another library's patch, so it must do nothing.
+
+        Else calls would count twice after the next `instrument`.
+        """
+        return self._is_undone and not self.is_outermost
+
+    def _restore(self) -> None:
+        self._is_undone = True
+        if self.is_outermost:
+            setattr(self._owner, self._name, self.original)
+
+
+def wrap(original: Function, hook: Function, patch: Patch | None = None) -> Function:
     """A stand-in for `original` that calls `hook(original, ...)`.
 
     It takes on the original's module, so AutoGraph converts neither it nor what it calls, exactly
@@ -25,6 +57,8 @@ def wrap(original: Function, hook: Function) -> Function:
 
     @functools.wraps(original, updated=["__dict__"] if inspect.isfunction(original) else [])
     def hooked(*args: Any, **kwargs: Any) -> Any:
+        if patch and patch.is_buried:
+            return original(*args, **kwargs)
         return hook(original, *args, **kwargs)
 
     return hooked
@@ -32,23 +66,13 @@ def wrap(original: Function, hook: Function) -> Function:
 
 def patch(undo: ExitStack, owner: Any, name: str, hook: Function) -> None:
     """Send calls of a module's function or a class's method through `hook`, until `undo` closes."""
-    replace(undo, owner, name, wrap(vars(owner)[name], hook))
+    made = Patch(undo, owner, name)
+    made.apply(wrap(made.original, hook, made))
 
 
 def patch_all(undo: ExitStack, targets: Iterable[tuple[Any, str]], hook: Function) -> None:
     for owner, name in targets:
         patch(undo, owner, name, hook)
-
-
-def replace(undo: ExitStack, owner: Any, name: str, stand_in: Function) -> None:
-    original = vars(owner)[name]
-
-    def restore() -> None:
-        if vars(owner).get(name) is stand_in:  # else it would also undo somebody else's patch
-            setattr(owner, name, original)
-
-    undo.callback(restore)
-    setattr(owner, name, stand_in)
 
 
 class AfterImport:

@@ -33,12 +33,11 @@ class Framework(Protocol):
         """Take in what the user has imported on top of the framework since the last call."""
         return
 
-    def check(self, model: Any, selection: Selection) -> None:
-        """Raise now whatever `instrument` would raise later."""
-        return
-
     def enter(self, scope: Scope) -> AbstractContextManager[object]:
-        """The user's own step or region, for the models of this framework."""
+        """The user's own step or region, for the models of this framework.
+
+        After Ctrl-C it may be left without having been entered, or be left twice.
+        """
         return nullcontext()
 
     def mark(self, x: Any, name: str) -> Any:

@@ -16,11 +16,12 @@ class Watch:
     def __init__(self, selection: Selection) -> None:
         self.selection = selection
         self._model: Any = None
+        self._is_paused = False
         self._profile: Profile | None = None
 
     @property
     def running(self) -> bool:
-        return self._model is not None
+        return self._model is not None and not self._is_paused
 
     @property
     def profile(self) -> Profile | None:
@@ -33,15 +34,24 @@ class Watch:
 
     def start(self, model: object) -> None:
         framework_for(model).instrument(model, self.selection)
-        self._model, self._profile = model, None
+        self._model, self._profile, self._is_paused = model, None, False
 
-    def stop(self) -> None:
-        if not self.running:
-            return
+    def pause(self, is_paused: bool = True) -> None:
+        """Unlike starting and stopping, this has no step traced again."""
+        self._is_paused = is_paused
+        if session := framework_for(self._model).sessions.get(id(self._model)):
+            session.paused = is_paused
+
+    def keep_profile(self) -> None:
         try:
-            self._profile = framework_for(self._model).report(self._model, None)
+            if self.running:
+                self._profile = framework_for(self._model).report(self._model, None)
         except Exception as error:
             log.warning("layerclock: %s", error)
+
+    def stop(self) -> None:
+        try:
+            self.keep_profile()
         finally:
             self.forget(self._profile)
 

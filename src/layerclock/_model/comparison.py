@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from layerclock._errors import UnknownNameError, suggest
@@ -22,6 +22,7 @@ class Change:
     verdict: Verdict
     forward: Change | None = None  # a layer's passes
     backward: Change | None = None
+    _depth: int = field(default=0, repr=False)
 
     @property
     def change(self) -> float | None:
@@ -59,7 +60,7 @@ class Comparison(Displayable):
 
     def __getitem__(self, key: str) -> Change:
         found = [each for each in self.layers if each.name == key]
-        found = found or [each for each in self.layers if each.name.rpartition("/")[2] == key]
+        found = found or [each for each in self.layers if each.name.endswith(f"/{key}")]
         if len(found) != 1:
             nearest = suggest(str(key), [each.name for each in self.layers])
             raise UnknownNameError(f"{key!r} does not name one layer of both profiles. {nearest}")

@@ -49,7 +49,7 @@ class Signal(IntEnum):
     ABORT = -2  # an exception ended the step under way
 
     # A run is a call of a framework's step function, which may hold several steps, or the block
-    # of `layerclock.step()`. The first two signals have a `run_tag`.
+    # of `layerclock.step()`. These signals have a `run_tag`.
     RUN_BEGIN = -3
     STEP_END = -4
     RUN_END = -5
@@ -64,9 +64,11 @@ class Signal(IntEnum):
     SKIP_BEGIN = -10
     SKIP_END = -11
 
+    PART = -12  # the call that begins next is of a part of the model, which the tag names
+    BREAK = -13  # the time up to the next record is layerclock's own; it has a `run_tag`
     # Around a step, timed or not, to compare the two. They have a `stopwatch_tag`, and cut nothing.
-    STOPWATCH_START = -12
-    STOPWATCH_STOP = -13
+    STOPWATCH_START = -14
+    STOPWATCH_STOP = -15
 
 
 class Fault(IntEnum):

@@ -1,73 +1,24 @@
-"""The layers that a model holds, found as they appear."""
+"""The paths in a model, kept in step with the layers that it holds.
+
+A row is a path. A layer that replaces another takes over its row, and a path that is gone keeps
+its row for the time that was recorded there.
+"""
 
 from __future__ import annotations
 
-import threading
+import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from layerclock._analysis.snapshot import LayerFacts
-from layerclock._model.records import REGION
+from layerclock._locks import new_lock
+from layerclock._runtime.layer_node import LayerNode
 from layerclock._runtime.selection import Selection
 
-
-@dataclass(eq=False)
-class LayerNode:
-    """A layer, a region or a stage. It does not keep the layer alive."""
-
-    layer: weakref.ref[Any]
-    number: int
-    is_leaf: bool
-    name: str
-    parent: LayerNode | None = None
-    path: str = ""
-    timed: bool = False
-    called: bool = False
-    children: dict[str, LayerNode] = field(default_factory=dict)
-    output_shape: Any = None
-    caveat: str | None = None
-
-    def ancestors(self) -> Iterator[LayerNode]:
-        node = self.parent
-        while node is not None:
-            yield node
-            node = node.parent
-
-    def descendants(self) -> Iterator[LayerNode]:
-        for child in list(self.children.values()):
-            yield child
-            yield from child.descendants()
-
-    def reached_from(self, caller: LayerNode) -> list[LayerNode]:
-        """This node, after the containers that `caller` went through without calling them."""
-        chain = [self]
-        for above in self.ancestors():
-            if above is caller:
-                return chain[::-1]
-            chain.append(above)
-        return [self]
-
-    def saw_output(self, shape: Any) -> None:
-        self.output_shape = (
-            shape if self.output_shape is None else _common(self.output_shape, shape)
-        )
-
-
-def _common(first: Any, second: Any) -> Any:
-    """What two shapes, or tuples of shapes, agree on. A size that differs becomes None."""
-    if first == second:
-        return first
-    if isinstance(first, tuple) and isinstance(second, tuple):
-        return tuple(map(_common, first, second)) if len(first) == len(second) else first
-    return None
-
-
-@dataclass(eq=False)
-class _Region:
-    """What the node of a region refers to, in place of a layer."""
+# A layer that is made anew in each call may get a new name each time. Once a parent has lost this
+# many paths, such layers share a row.
+_MOST_REMOVED = 64
 
 
 class Anatomy(Protocol):
@@ -80,33 +31,58 @@ class Anatomy(Protocol):
     def count_params(self, holder: Any, /) -> int: ...
     def caveat_for(self, node: LayerNode, /) -> str | None: ...
 
+    def still_holds(self, holder: Any, name: str, layer: Any, /) -> bool:
+        """A quick check, for each call, that a part has not been moved or renamed."""
+
 
 class LayerTree:
     def __init__(self, model: Any, selection: Selection, anatomy: Anatomy) -> None:
         self._selection, self._anatomy = selection, anatomy
-        self._growing = threading.RLock()  # `report` may run beside training
-        self._nodes: list[LayerNode] = []
+        self._lock = new_lock()  # `report` may run beside training
+        self.root = LayerNode(0, "", None)
+        self._nodes = {"": self.root}  # by path
         self._by_id: dict[int, LayerNode] = {}
-        self._regions: dict[tuple[LayerNode, str], tuple[LayerNode, _Region]] = {}
-        self.root = self._add("", model)
-        self.grow(self.root)
+        self._regions: dict[tuple[LayerNode, str], LayerNode] = {}
+        self._outsiders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._bind(self.root, model)
+        self.refresh()
+
+    def node_of(self, layer: Any) -> LayerNode | None:
+        """Where the layer was when the model was last looked at."""
+        node = self._by_id.get(id(layer))
+        return node if node is not None and node.layer() is layer else None
+
+    def current(self, layer: Any, caller: LayerNode | None) -> LayerNode | None:
+        """The same, if it is still there, as far as the way from `caller` shows."""
+        node = part = self._by_id.get(id(layer))
+        if node is None or node.layer() is not layer:
+            return None
+        while part and part is not caller and (parent := part.parent):
+            if not self._anatomy.still_holds(holder := parent.layer(), part.name, layer):
+                return None
+            part, layer = parent, holder
+        return node
 
     def find(self, layer: Any, caller: LayerNode) -> LayerNode | None:
         """The node of a layer that `caller` calls; None if the model does not hold that layer."""
-        node = self.node_of(layer)
-        if node is None:  # perhaps made in build(), or perhaps made anew for each call
-            for owner in (caller, *caller.ancestors()):
-                self.grow(owner, everywhere=False)
-            node = self.node_of(layer)
+        node = self.current(layer, caller) or self._search(layer, caller)
         if node is not None and not node.called:
-            with self._growing:
+            with self._lock:
+                node = self._under_caller(node, caller)
                 node.called = True
-                self._move_under_caller(node, caller)
+                for container in node.reached_from(caller)[:-1]:
+                    container.passed_through = True
         return node
 
-    def node_of(self, layer: Any) -> LayerNode | None:
-        node = self._by_id.get(id(layer))
-        return node if node is not None and node.layer() is layer else None
+    def includes(self, layer: Any) -> bool:
+        """For a call from outside. Most are of other models' layers, so those are remembered."""
+        if self.node_of(layer):
+            return True
+        if self._outsiders.get(id(layer)) is layer:
+            return False
+        if self._search(layer, self.root) is None:
+            self._outsiders[id(layer)] = layer
+        return self.node_of(layer) is not None
 
     def explain(self, layer: Any, caveat: str) -> None:
         if node := self.node_of(layer):
@@ -114,37 +90,28 @@ class LayerTree:
 
     def region(self, name: str, parent: LayerNode | None) -> LayerNode:
         parent = parent or self.root
-        with self._growing:
+        with self._lock:
             if (parent, name) not in self._regions:
-                region = _Region()
-                self._regions[parent, name] = (self._add(name, region), region)
-                self._attach(self._regions[parent, name][0], parent)
-        return self._regions[parent, name][0]
+                self._regions[parent, name] = self._add(name, parent)
+                self._regions[parent, name].timed = True
+        return self._regions[parent, name]
 
-    def grow(self, start: LayerNode, everywhere: bool = True) -> None:
-        """Add the layers below `start` that are new. Breadth first: paths are the shortest."""
-        with self._growing:
-            queue = deque([start])
-            while queue:
-                owner = queue.popleft()
-                if owner.is_leaf or (holder := owner.layer()) is None:
-                    continue
-                known = list(owner.children.values()) if everywhere else []
-                for name, layer in self._anatomy.named_parts(holder):
-                    if not self.node_of(layer):
-                        queue.append(self._add(name, layer))
-                        self._attach(queue[-1], owner)
-                queue += known
+    def refresh(self) -> None:
+        """Look at the whole model again."""
+        with self._lock:
+            if self._update(self.root, everywhere=True):  # a layer may have lost the first owner
+                self._update(self.root, everywhere=True)
 
     def members(self) -> list[Any]:
         """The model and all that it holds."""
-        return [layer for node in list(self._nodes) if (layer := node.layer()) is not None]
+        return [layer for node in list(self._by_id.values()) if (layer := node.layer()) is not None]
 
-    def paths(self) -> list[str]:
-        return [node.path for node in self._nodes[1:] if node.layer() is not None]
+    def depths(self) -> dict[str, int]:
+        """By the path of each layer that the model holds."""
+        return {node.path: node.depth for node in list(self._by_id.values()) if node.parent}
 
     def timed_paths(self) -> dict[int, str]:
-        return {node.number: node.path for node in list(self._nodes) if node.timed}
+        return {node.number: node.path for node in list(self._nodes.values()) if node.timed}
 
     def facts(self) -> list[LayerFacts]:
         return [
@@ -153,44 +120,102 @@ class LayerTree:
                 parent=next((above.number for above in node.ancestors() if above.timed), None),
                 name=node.name,
                 path=node.path,
-                type=REGION if isinstance(layer, _Region) else type(layer).__name__,
-                params=self._anatomy.count_params(layer),
+                depth=node.depth,
+                type=node.type,
+                params=self._anatomy.count_params(node.layer()) if is_held else 0,
                 output_shape=node.output_shape,
-                caveat=node.caveat or self._anatomy.caveat_for(node),
+                caveat=node.caveat or (self._anatomy.caveat_for(node) if is_held else None),
+                removed=node.removed,
+                replaced_at=node.replaced_at,
+                returns_input=node.returns_input,
             )
-            for node in list(self._nodes)
-            if node.timed and (layer := node.layer()) is not None
+            for node in list(self._nodes.values())
+            if node.timed
+            for is_held in [not (node.removed or node.is_region)]
         ]
 
-    def _add(self, name: str, layer: Any) -> LayerNode:
-        node = LayerNode(weakref.ref(layer), len(self._nodes), self._anatomy.is_leaf(layer), name)
-        self._nodes.append(node)
-        self._by_id[id(layer)] = node
+    def _search(self, layer: Any, caller: LayerNode) -> LayerNode | None:
+        """It may be new, moved, or made for this one call. Look nearby, and seldom everywhere."""
+        with self._lock:
+            for owner in (caller, *caller.ancestors()):
+                self._update(owner, everywhere=False)
+            kind = type(layer).__name__
+            if not self.current(layer, caller) and (
+                self.node_of(layer) or kind not in caller.strangers
+            ):
+                self.refresh()
+            if (node := self.node_of(layer)) is None:
+                caller.strangers.add(kind)
+            return node
+
+    def _update(self, start: LayerNode, everywhere: bool) -> bool:
+        """Breadth first, so that paths are the shortest. Return whether any layer has left."""
+        queue, any_left = deque([start]), False
+        while queue:
+            if (owner := queue.popleft()).removed:
+                continue
+            parts = self._parts_of(owner)
+            known = [child for child in owner.children if not (child.removed or child.is_region)]
+            for child in known:
+                if parts.get(id(child.layer()), [None])[0] != child.name:
+                    self._remove(child)
+                    any_left = True
+            new = [(name, layer) for name, layer in parts.values() if not self.node_of(layer)]
+            queue += self._take_in(owner, new)
+            queue += (child for child in known if everywhere or child.passed_through)
+        return any_left
+
+    def _parts_of(self, owner: LayerNode) -> dict[int, tuple[str, Any]]:
+        holder = None if owner.is_leaf else owner.layer()
+        parts = () if holder is None else self._anatomy.named_parts(holder)
+        return {id(layer): (name, layer) for name, layer in parts}
+
+    def _take_in(self, owner: LayerNode, parts: list[tuple[str, Any]]) -> list[LayerNode]:
+        free, nodes = [child for child in owner.children if child.removed] if parts else [], []
+        for name, layer in parts:
+            fitting = [node for node in free if node.name == name]
+            if not fitting and len(free) >= _MOST_REMOVED:
+                fitting = [node for node in reversed(free) if node.type == type(layer).__name__]
+            node = fitting[0] if fitting else self._add(name, owner)
+            free = [each for each in free if each is not node]
+            node.name = name
+            self._bind(node, layer)
+            nodes.append(node)
+        return nodes
+
+    def _add(self, name: str, parent: LayerNode) -> LayerNode:
+        path = first = f"{parent.path}/{name}" if parent.parent else name
+        copies = 1
+        while path in self._nodes:  # only a functional model insists on unique names
+            copies += 1
+            path = f"{first}#{copies}"
+        node = LayerNode(len(self._nodes), name, parent, path, parent.depth + 1)
+        node.timed = self._selection.includes(path, node.depth)
+        self._nodes[path] = node
+        parent.children.append(node)
         return node
 
-    def _attach(self, node: LayerNode, parent: LayerNode) -> None:
-        name = label = node.name
-        copies = 1
-        while label in parent.children:  # only a functional model insists on unique names
-            copies += 1
-            label = f"{name}#{copies}"
-        parent.children[label] = node
-        node.parent = parent
-        self._name(node, f"{parent.path}/{label}" if parent.parent else label)
+    def _bind(self, node: LayerNode, layer: Any) -> None:
+        if node.layer() is not layer:
+            node.replaced_at = time.monotonic_ns() if node.called or node.passed_through else 0
+            node.output_shape, node.caveat, node.returns_input = None, None, False
+        node.layer, node.layer_id, node.type = weakref.ref(layer), id(layer), type(layer).__name__
+        node.is_leaf, node.removed = self._anatomy.is_leaf(layer), False
+        self._by_id[id(layer)] = node
 
-    def _name(self, node: LayerNode, path: str) -> None:
-        node.path = path
-        node.timed = isinstance(node.layer(), _Region) or self._selection.includes(path)
-        for label, child in node.children.items():
-            self._name(child, f"{path}/{label}")
+    def _remove(self, node: LayerNode) -> None:
+        for each in (node, *node.descendants()):
+            each.removed = not each.is_region
+            if self._by_id.get(each.layer_id) is each:
+                del self._by_id[each.layer_id]
 
-    def _move_under_caller(self, node: LayerNode, caller: LayerNode) -> None:
+    def _under_caller(self, node: LayerNode, caller: LayerNode) -> LayerNode:
         """A layer with several owners is listed under the one that calls it first."""
-        if node.parent in (None, caller) or node in (caller, *caller.ancestors()):
-            return
-        parts = self._anatomy.named_parts(caller.layer())
-        if names := [name for name, part in parts if part is node.layer()]:
-            assert node.parent is not None
-            node.name = names[0]
-            del node.parent.children[node.path.rpartition("/")[2]]
-            self._attach(node, caller)
+        if node.parent in (None, caller) or caller.removed or node in (caller, *caller.ancestors()):
+            return node
+        if (part := self._parts_of(caller).get(node.layer_id)) is None:
+            return node
+        self._remove(node)
+        (moved,) = self._take_in(caller, [part])
+        self._update(moved, everywhere=False)
+        return moved

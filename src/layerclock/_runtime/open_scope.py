@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from layerclock import _core
 from layerclock._model.records import Mode
 from layerclock._runtime import positions
 from layerclock._runtime.registry import guarded
@@ -15,7 +16,10 @@ from layerclock._runtime.tracker import ThreadTracker
 
 
 class OpenScope:
-    """Closing it also closes the scopes inside it, as callbacks may miss their end."""
+    """A `with` block, or `open` and `close`.
+
+    Closing it also closes the scopes inside it, as callbacks may miss their end.
+    """
 
     def __init__(
         self,
@@ -25,15 +29,20 @@ class OpenScope:
         mode: Mode | None = None,
     ) -> None:
         """The models of `starting` may begin a step here, or join a region."""
-        self._tracker, self.scope = tracker, scope
-        self._outer, self._untimed = tracker.positions, tracker.untimed
+        self._tracker, self.scope, self._starting, self._mode = tracker, scope, starting, mode
         self._sample: Sample | None = None
-        tracker.open_scopes.append(self)
+
+    def open(self) -> OpenScope:
+        self._outer, self._untimed = self._tracker.positions, self._tracker.untimed
         try:
-            self._enter(starting, mode)
+            self._tracker.open_scopes.append(self)
+            self._enter(self._starting, self._mode)
         except BaseException:  # Ctrl-C must not leave the thread inside
             self.close(failed=True)
             raise
+        return self
+
+    __enter__ = open
 
     @guarded
     def _enter(self, starting: Sequence[Session], mode: Mode | None) -> None:
@@ -49,15 +58,13 @@ class OpenScope:
     def close(self, failed: bool = False) -> None:
         tracker = self._tracker
         if self in tracker.open_scopes:
-            del tracker.open_scopes[tracker.open_scopes.index(self) :]
             tracker.untimed = self._untimed
             tracker.move_to(self._outer, None, failed)
+            del tracker.open_scopes[tracker.open_scopes.index(self) :]
             if self._sample:
                 self._sample.end(failed)
             tracker.collect_if_between_steps()
 
-    def __enter__(self) -> None:
-        pass
-
+    @_core.repeat_if_interrupted
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         self.close(failed=kind is not None)

@@ -19,7 +19,7 @@ class Position:
     replica: Replica
     attribution: Attribution
     # What the time is recorded under: a run, a step block or, in the user's own loop, the
-    # outermost call of the model or a region. With None, nothing is recorded.
+    # outermost call of the model, of a part of it or a region. With None, nothing is recorded.
     owner: Scope | None = None
     step: Scope | None = None  # within a run or a step block
     innermost: Scope | None = None  # the last scope that started a step or a row
@@ -34,12 +34,12 @@ class Position:
 
     def enter(self, scope: Scope) -> Position:
         at, kind = self.attribution, scope.kind
-        if at.sealed or kind is Kind.UNTIMED:
+        if kind is Kind.UNTIMED or (at.sealed and kind is not Kind.PHASE):
             return self
         subject = scope.subject() if scope.subject else None
         is_model = subject is not None and subject is self.replica.session.model()
         if kind is Kind.LAYER:
-            if subject is None or not (is_model or self.in_step):
+            if subject is None or not (self.in_step or at.tree.includes(subject)):
                 return self
             inner = at.in_layer_on_demand(subject) if scope.on_demand else at.in_layer(subject)
             return self._in_row(inner, self.owner if self.in_step else scope, scope)
@@ -109,11 +109,14 @@ def locate(stack: Stack, sessions: Mapping[int, Session]) -> Positions:
     return positions
 
 
-def note_output(positions: Positions, layer: Any, shape: OutputShape) -> None:
+def note_output(
+    positions: Positions, layer: Any, shape: OutputShape, is_input: bool = False
+) -> None:
     for position in positions.values() if shape is not None else ():
         caller = position.attribution.caller
         if caller and caller.layer() is layer and not position.attribution.payer.backward:
             caller.saw_output(shape)
+            caller.returns_input = is_input
 
 
 def _concerned(stack: Stack, sessions: Mapping[int, Session]) -> Iterable[Session]:
@@ -123,9 +126,12 @@ def _concerned(stack: Stack, sessions: Mapping[int, Session]) -> Iterable[Sessio
         devices = scope.devices or devices
         if scope.kind is Kind.STEP_BLOCK:
             concerned |= dict.fromkeys(list(sessions.values()))
-        elif scope.subject and (session := sessions.get(id(scope.subject()))):
-            concerned[session] = None
-            session.spread_over(devices)
+        elif scope.subject and (subject := scope.subject()) is not None:
+            for key, session in list(sessions.items()):
+                is_part = scope.kind is Kind.LAYER and session not in concerned
+                if key == id(subject) or (is_part and session.tree.includes(subject)):
+                    concerned[session] = None
+                    session.spread_over(devices)
     if stack and stack[-1].kind is Kind.STAGE and all(s.kind is not Kind.LAYER for s in stack):
         for session in concerned:
             session.complain(

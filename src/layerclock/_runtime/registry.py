@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
-from layerclock import _core
+from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError, log, unsupported_versions
+from layerclock._locks import new_lock
 from layerclock._runtime.session import Session
 
 AnySession = TypeVar("AnySession", bound=Session)
@@ -25,7 +25,7 @@ class Registry(dict[int, AnySession]):
 
     def __init__(self, framework: str) -> None:
         self._framework = framework
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._hooks = ExitStack()  # they are in place only while some model is instrumented
         self._installed: set[Hashable] = set()
         self._finalizers: dict[int, Any] = {}
@@ -53,10 +53,12 @@ class Registry(dict[int, AnySession]):
 
     @contextmanager
     def isolating(self, session: AnySession) -> Iterator[None]:
-        """Add a session for a while. What the user records of its model or a part is set aside."""
+        """Add a session for a while. Those that share a layer with it are set aside."""
         key = id(session.model())
         with self._lock:
-            aside = {id(m): self.pop(id(m)) for m in session.tree.members() if id(m) in self}
+            members = session.tree.members()
+            shared = [k for k, other in self.items() if any(map(other.tree.node_of, members))]
+            aside = {each: self.pop(each) for each in shared}
             self[key] = session
             self.own_runs += 1
             self.changes += 1
@@ -91,6 +93,12 @@ class Registry(dict[int, AnySession]):
             raise not_instrumented(name)
         return self[id(model)]
 
+    def holding(self, layer: Any) -> list[AnySession]:
+        """The sessions of which `layer` is the model, or a part."""
+        return [
+            each for each in list(self.values()) if not each.stopped and each.tree.includes(layer)
+        ]
+
     def last_called(self, model: weakref.ref[Any] | None) -> AnySession | None:
         """Who gets a region outside any step: the model called last, or else the newest."""
         return (self.get(id(model())) if model else None) or next(reversed(self.values()), None)
@@ -102,7 +110,7 @@ class Registry(dict[int, AnySession]):
             self._hooks.close()
             self._installed.clear()
         if not any(self.instances):  # all frameworks share the CUDA events
-            _core.release_events()
+            collector.release_events()
 
 
 def not_instrumented(name: str) -> LayerclockError:

@@ -8,7 +8,7 @@ from layerclock import _core
 from layerclock._analysis.overhead import stopwatch_tag
 from layerclock._model.records import Mode, Signal
 from layerclock._runtime.registry import guarded, stop_timing
-from layerclock._runtime.scopes import Scope
+from layerclock._runtime.scopes import Kind, Scope
 from layerclock._runtime.session import Session
 from layerclock._runtime.tracker import ThreadTracker
 
@@ -24,7 +24,7 @@ class SampledStep:
         if (loop, mode) not in session.samplers:
             self._warm_ups = -1  # the first step is warm-up in any case
         self._sampler = session.sampler_for(loop, mode)
-        self.timed, measured = self._sampler.next()
+        self.timed, measured = (False, False) if session.paused else self._sampler.next()
         if self.timed:
             tracker.skipping.discard(session)
         else:
@@ -37,7 +37,10 @@ class SampledStep:
             self._press(Signal.STOPWATCH_START)
 
     @guarded
-    def end(self, failed: bool) -> None:
+    def end(self, failed: bool, is_whole: bool) -> None:
+        """`is_whole` if no backward pass of it is still to come."""
+        if is_whole and not self.timed:
+            _signal(self._session, self._tracker, Signal.SKIP_END)
         if not failed and self._session.journal.warm_ups == self._warm_ups:
             self._press(Signal.STOPWATCH_STOP)
         elif self.timed:
@@ -65,21 +68,24 @@ class Sample:
         loop: Hashable,
         mode: Mode | None,
     ) -> None:
-        self._tracker = tracker
+        self._tracker, self._is_block = tracker, scope.kind is Kind.STEP_BLOCK
         self._steps: list[SampledStep] = []
         if scope.recomputed:  # it belongs to the last call, and is timed if that was
             scope.untimed += tuple(tracker.skipping)
             return
         try:
             for session in [each for each in starting if is_undecided(each, tracker)]:
-                self._steps.append(step := SampledStep(tracker, session, loop, mode))
+                # Parts that are called once in each step are then all timed in the same steps.
+                part = session.tree.node_of(scope.subject()) if scope.subject else None
+                step = SampledStep(tracker, session, (loop, part) if part else loop, mode)
+                self._steps.append(step)
                 scope.untimed += () if step.timed else (session,)
         except Exception as error:
             stop_timing(error)
 
     def end(self, failed: bool) -> None:
         for step in self._steps:
-            step.end(failed)
+            step.end(failed, self._is_block)
 
     def __enter__(self) -> None:
         pass
@@ -91,7 +97,8 @@ class Sample:
 
 def is_undecided(session: Session, tracker: ThreadTracker) -> bool:
     """False within a step of the model, as it has been decided whether that is timed."""
-    if session.selection.every == 1 or session.stopped or tracker.leaves_out(session):
+    samples = session.selection.every > 1 or session.paused
+    if not samples or session.stopped or tracker.leaves_out(session):
         return False
     position = tracker.positions.get(session.replicas[0])
     return position is None or not position.in_step
@@ -100,7 +107,7 @@ def is_undecided(session: Session, tracker: ThreadTracker) -> bool:
 @guarded
 def passed_backward(tracker: ThreadTracker) -> None:
     """A region that comes after this belongs to the next step, which may be timed."""
-    for session in tracker.skipping:
+    for session in [each for each in tracker.skipping if not each.stopped]:
         _signal(session, tracker, Signal.SKIP_END)
 
 

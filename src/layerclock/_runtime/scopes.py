@@ -42,6 +42,8 @@ class Scope:
     devices: tuple[str, ...] = ()  # of all replicas
     input_shape: Shape | None = None
     output_shape: OutputShape = None
+    returns_input: bool = False
+    traced: bool = False  # it stands for every run of one call in a graph
     backward: bool = False
     recomputed: bool = False  # a forward call within a backward pass, as a checkpoint makes
     on_demand: bool = False  # recomputed by whichever gradient needs it first, not by its caller

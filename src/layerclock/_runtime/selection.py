@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -67,26 +67,26 @@ class Selection:
             raise ValueError("only is empty, so nothing would be timed. Pass None for all layers.")
         return cls(depth, patterns, every)
 
-    def includes(self, path: str) -> bool:
-        return self._reaches(path) and (
+    def includes(self, path: str, depth: int) -> bool:
+        return self._reaches(depth) and (
             not self.patterns or any(_matches(path, pattern) for pattern in self.patterns)
         )
 
-    def complaints(self, paths: Sequence[str]) -> list[str]:
+    def complaints(self, depths: Mapping[str, int]) -> list[str]:
         """A message for each pattern that selects none of these paths."""
-        messages = []
+        messages, paths = [], list(depths)
         for pattern in self.patterns:
             matched = [path for path in paths if _matches(path, pattern)]
             if not matched:
                 messages.append(
                     f"only={pattern!r} matches no layer path. {suggest(pattern, paths)}"
                 )
-            elif not any(map(self._reaches, matched)):
+            elif not any(self._reaches(depths[path]) for path in matched):
                 messages.append(
                     f"only={pattern!r} matches only layers below depth={self.depth}, such as "
                     f"{matched[0]!r}. Raise depth or leave it out."
                 )
         return messages
 
-    def _reaches(self, path: str) -> bool:
-        return self.depth is None or path.count("/") < self.depth
+    def _reaches(self, depth: int) -> bool:
+        return self.depth is None or depth <= self.depth

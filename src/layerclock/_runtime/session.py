@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -30,13 +31,14 @@ class Session:
     def __init__(self, model: Any, selection: Selection, anatomy: Anatomy) -> None:
         self.selection, self._anatomy = selection, anatomy
         self.tree = LayerTree(model, selection, anatomy)
-        self.model = self.tree.root.layer
+        self.model: weakref.ref[Any] = weakref.ref(model)
         self.replicas = [Replica(self, 0)]
         self.journal = self.replicas[0].journal  # which also holds what replicas share
         self.devices: tuple[str, ...] = ()  # of the replicas, where a framework names them
         self.notices: list[str] = []
         self.samplers: dict[Hashable, Sampler] = {}
         self.can_measure_overhead = True  # not if untimed steps hold markers too
+        self.paused = False  # its steps run as those that `every` leaves out
         self.stopped = False
 
     def check_patterns(self) -> None:
@@ -50,7 +52,7 @@ class Session:
             self.drop_caches()
 
     def report(self, mode: Mode | None) -> Profile:
-        self.tree.grow(self.tree.root)
+        self.tree.refresh()
         cpus = [f"CPU:{device.rpartition(':')[2]}" for device in self.devices]
         return take_snapshot(
             [replica.journal for replica in self.replicas],
@@ -58,7 +60,8 @@ class Session:
             mode,
             model=self._anatomy.name_of(self.model()),
             layers=self.tree.facts(),
-            notes=[*self.notices, *self._unmatched_patterns(), *self.caveats()],
+            faults=self.notices,
+            notes=[*self._unmatched_patterns(), *self.caveats()],
             every=self.selection.every,
             advice=self.advice(),
         )
@@ -87,8 +90,8 @@ class Session:
         self.drop_caches()
 
     def advice(self) -> str:
-        """What to do if no step was timed."""
-        return ""
+        """What to do if nothing at all was recorded."""
+        return "Train or call it first."
 
     def caveats(self) -> list[str]:
         """Notes for every report."""
@@ -100,4 +103,4 @@ class Session:
     def _unmatched_patterns(self) -> list[str]:
         """A model that is not built may still get the layers."""
         is_built = self.selection.patterns and self._anatomy.is_built(self.model())
-        return self.selection.complaints(self.tree.paths()) if is_built else []
+        return self.selection.complaints(self.tree.depths()) if is_built else []

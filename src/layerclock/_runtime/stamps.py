@@ -53,9 +53,19 @@ def signals_for_move(
             signals += channel, Signal.STEP_END, run_tag(left.mode)
         if not same_owner:
             is_run = left.kind in (Kind.RUN, Kind.STEP_BLOCK)
-            signals += channel, Signal.RUN_END if is_run else Signal.PAUSE, 0
+            tag = run_tag(left.mode, left.in_fit)  # again, in case its first record is overwritten
+            signals += (channel, Signal.RUN_END, tag) if is_run else (channel, Signal.PAUSE, 0)
     if new and joined and not same_owner:
-        signals += new.replica.journal.channel, *_joining(joined, is_new=entered is joined)
+        channel, part = new.replica.journal.channel, new.attribution.caller
+        signal, tag = _joining(joined, is_new=entered is joined)
+        if signal == Signal.CALL_BEGIN and part and part.parent:
+            # A graph that calls one layer in two places has run neither call twice.
+            signals += (
+                channel,
+                Signal.PART,
+                2 * tag % 2**31 + 1 if joined.traced else 2 * part.number,
+            )
+        signals += channel, signal, tag
     return signals
 
 

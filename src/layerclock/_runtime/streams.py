@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import threading
-
 from layerclock import _core
+from layerclock._locks import new_lock
 
 
 class SharedStream:
@@ -12,7 +11,7 @@ class SharedStream:
 
     def __init__(self, number: int) -> None:
         self._number = number
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._holders: set[int] = set()
         self.shared = False  # since the stream was last free
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from layerclock import _core
 from layerclock._analysis.collector import collector
+from layerclock._model.records import Signal, run_tag
 from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.positions import Position, Positions
 from layerclock._runtime.registry import guarded, stop_timing
@@ -19,7 +20,6 @@ from layerclock._runtime.streams import SharedStream
 class LayerMove(NamedTuple):
     """Into a layer, and back out of it."""
 
-    layer: weakref.ref[Any]
     attribution: Attribution
     entering: Stamps
     leaving: Stamps
@@ -48,11 +48,12 @@ class ThreadTracker:
 
     @guarded
     def move_to(self, new: Positions, entered: Scope | None = None, failed: bool = False) -> None:
-        stamps: Stamps = {}
         try:
             stamps = stamps_for_move(self.positions, new, entered, failed)
-        finally:
-            self.record(new, stamps)
+        except Exception as error:
+            stamps = {}
+            stop_timing(error)
+        self.record(new, stamps)
 
     def record(self, new: Positions, stamps: Stamps) -> None:
         """Make a move whose stamps are known."""
@@ -63,6 +64,8 @@ class ThreadTracker:
             else:
                 for own in stamps.values():
                     _core.write(own, self.thread_id)
+            if _core.position() > collector.urgent_at:
+                self._collect_in_a_break()
         except Exception as error:
             stop_timing(error)
 
@@ -75,8 +78,10 @@ class ThreadTracker:
         if len(self.positions) != 1:
             return None
         (outer,) = self.positions.values()
-        move: LayerMove | None = outer.attribution.cached_moves.get(id(layer))
-        if move is None or move.layer() is not layer:
+        at = outer.attribution
+        node = at.tree.current(layer, at.caller) if at.cached_moves else None
+        move: LayerMove | None = at.cached_moves.get(node) if node else None
+        if move is None or node is None or move.attribution.sealed is not node.is_leaf:
             return None
         inner = Position(outer.replica, move.attribution, outer.owner, outer.step)
         self.record({outer.replica: inner}, move.entering)
@@ -87,10 +92,10 @@ class ThreadTracker:
         inner = self.positions
         if len(outer) == 1 and outer.keys() == inner.keys() and scope.subject:
             (before,), (after,) = outer.values(), inner.values()
-            if before.attribution.caller and after.innermost is scope and scope.kind is Kind.LAYER:
+            node = after.attribution.caller if scope.kind is Kind.LAYER else None
+            if node and before.attribution.caller and after.innermost is scope:
                 stamps = stamps_for_move(outer, inner, scope), stamps_for_move(inner, outer)
-                move = LayerMove(scope.subject, after.attribution, *stamps)
-                before.attribution.cached_moves[id(scope.subject())] = move
+                before.attribution.cached_moves[node] = LayerMove(after.attribution, *stamps)
 
     def follow_to_gpu(self, gpu: Any) -> None:
         """The next marker closes work that ran there. Replicas keep to their own devices."""
@@ -103,6 +108,8 @@ class ThreadTracker:
         """Empty the recorder before it fills up, where that delays no step."""
         if collector.is_due() and not any(at.in_step for at in self.positions.values()):
             collector.collect_if_due()
+        elif _core.position() > collector.urgent_at:  # compiled functions have written them
+            self._collect_in_a_break()
 
     def hold(self, stream: SharedStream) -> None:
         """Until the thread has no step left on any GPU."""
@@ -113,6 +120,18 @@ class ThreadTracker:
     def release_if_idle(self) -> None:
         while self._held and not self.gpus:
             self._held.pop().release(self.thread_id)
+
+    def _collect_in_a_break(self) -> None:
+        """A long step would overflow the recorder. The time to empty it is charged to nobody."""
+        collector.put_off()
+        pauses: Stamps = {}
+        for replica, at in self.positions.items():
+            if at.owner:
+                tag = run_tag(at.owner.mode, at.owner.in_fit)
+                pauses[replica] = replica.journal.channel, Signal.BREAK, tag
+        self.record(self.positions, pauses)
+        collector.collect_if_due()
+        self.record(self.positions, {r: self.positions[r].attribution.stamp for r in pauses})
 
     def _record_on_gpus(self, stamps: Stamps) -> None:
         try:

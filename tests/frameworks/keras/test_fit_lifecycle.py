@@ -1,12 +1,15 @@
 """The lifecycle of `fit`, time in callbacks, `Callback` and `profiling`."""
 
+import logging
 import types
 
 import keras
 import pytest
+import tensorflow as tf
 from support import NESTED_PATHS, X, Y, fit, nested_model, paths, same_as_twin, steps
 
 import layerclock
+from layerclock import _core
 from layerclock._frameworks.keras import lifecycle_hooks
 from layerclock._frameworks.tensorflow.session import sessions
 
@@ -113,12 +116,12 @@ def test_a_window_that_is_never_reached_says_so(complaints):
     assert "starts after the last of 4 steps" in complaints.pop()
 
 
-def test_a_bad_pattern_found_late_does_not_end_the_fit(complaints):
+def test_a_bad_pattern_found_late_does_not_end_the_fit(capsys):
     model = keras.Sequential([keras.layers.Dense(1)])
     model.compile("sgd", "mse")
     history = fit(model, epochs=2, callbacks=[layerclock.Callback(steps=(2, 6), only="typo")])
     assert len(history.epoch) == 2
-    assert "matches no layer path" in complaints.pop()
+    assert "matches no layer path" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("window", "error"), [(5, TypeError), ((3, 3), ValueError)])
@@ -156,3 +159,61 @@ def test_profiling_a_block_in_which_nothing_ran(complaints):
         pass
     assert run.profile is None
     assert "No step of 'net' has been timed" in complaints.pop()
+
+
+class Noise(keras.Layer):
+    def call(self, x):
+        return tf.nn.dropout(x, 0.3)
+
+
+def noisy_model(**options):
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1), Noise()])
+    model.compile("sgd", "mse", jit_compile=False, **options)
+    return model
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_a_window_keeps_the_stream_of_seeded_ops(steps_per_execution, complaints):
+    callbacks = []
+
+    def run(_):
+        model = noisy_model(steps_per_execution=steps_per_execution)
+        warned = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: early.extend(complaints))
+        fit(model, epochs=4, callbacks=[*callbacks, warned])
+        callbacks.append(layerclock.Callback(steps=(4, 10)))
+        return model.get_weights()
+
+    early = []
+    same_as_twin(run)
+    assert (steps(callbacks[0].profile), callbacks[0].profile.notes, early) == (6, (), [])
+    assert "seeded tf.random ops" in complaints.pop()  # for a fit that may follow
+
+
+def test_seeded_ops_that_must_restart_are_warned_of_before_the_first_step(complaints):
+    model = noisy_model()
+    fit(model)
+    seen = []
+    handler = logging.Handler()
+    handler.emit = lambda _: seen.append(int(model.optimizer.iterations))
+    logging.getLogger("layerclock").addHandler(handler)
+    try:
+        fit(model, callbacks=[layerclock.Callback(steps=(2, 4))])
+    finally:
+        logging.getLogger("layerclock").removeHandler(handler)
+    assert seen == [4, 8]
+    complaints.clear()
+
+
+def test_the_steps_that_survive_an_overflow_are_in_the_lifecycle():
+    def flood(x):
+        _core.write([0, 0, 0] * (_core.CAPACITY // 3), 0)
+        return x
+
+    flooding = keras.layers.Lambda(
+        lambda x: tf.ensure_shape(tf.numpy_function(flood, [x], x.dtype), x.shape), (4,)
+    )
+    model = keras.Sequential([keras.Input((4,)), flooding, keras.layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=False, steps_per_execution=8)
+    fit(layerclock.instrument(model), batch_size=1)
+    profile = layerclock.report(model)
+    assert profile.dropped and counts(profile)["train_pred"] == steps(profile) == 2

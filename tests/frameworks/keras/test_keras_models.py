@@ -318,13 +318,59 @@ def test_a_model_and_its_part_can_both_be_instrumented(execution):
     assert (part.mode, steps(part), steps(whole)) == ("train", 4, 4)
 
 
-def test_a_layer_called_outside_the_model_is_not_timed():
+def test_a_layer_that_an_input_pipeline_calls_is_not_timed():
     model = layerclock.instrument(nested_model())
     first = model.get_layer("first")
-    first(X)
-    tf.function(first)(X)
     fit_data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(2).map(lambda x, y: (first(x), y))
     model.fit(fit_data, verbose=0, shuffle=False)
     assert layerclock.report(model)["first"].calls == 1
     with pytest.raises(layerclock.LayerclockError, match="No predict step"):
         layerclock.report(model, "predict")
+
+
+def test_each_turn_of_a_compiled_loop_over_the_layers_is_a_step(compiled):
+    """As in `generate`, where one embedding is called at both ends."""
+    model = layerclock.instrument(nested_model())
+    first, block = model.layers[:2]
+
+    def generate(x):
+        return tf.while_loop(
+            lambda *_: True, lambda x: [first(block(first(x)))], [x], maximum_iterations=5
+        )
+
+    tf.function(generate, jit_compile=compiled == "xla")(tf.constant(X))
+    profile = layerclock.report(model)
+    assert (steps(profile), profile["first"].calls, profile["inner"].calls) == (5, 2, 1)
+
+
+def test_a_new_model_made_of_the_layers_is_timed(execution):
+    backbone = layerclock.instrument(nested_model())
+    model = keras.Sequential([keras.Input((4,)), *backbone.layers[:2], layers.Dense(1)])
+    model.compile("sgd", "mse", **COMPILE[execution])
+    fit(model)
+    profile = layerclock.report(backbone)
+    assert (steps(profile), profile["inner"].backward.count, profile["head"].forward) == (
+        4,
+        3,
+        None,
+    )
+
+
+def test_pop_and_add(execution):
+    model = layerclock.instrument(nested_model(execution))
+    fit(model)
+    model.pop()
+    model.add(layers.Dense(1, name="head"))
+    model.compile("sgd", "mse", **COMPILE[execution])
+    fit(model)
+    profile = layerclock.report(model)
+    assert (paths(profile), profile["head"].backward.count) == (NESTED_PATHS, profile.step.count)
+    assert profile["head"].note.startswith("was replaced")
+
+
+def test_a_loss_that_holds_a_legacy_function():
+    model = keras.Sequential([keras.Input((10, 4)), layers.Dense(5, name="logits")])
+    model.compile("sgd", keras.losses.CTC(), jit_compile=False)
+    layerclock.instrument(model).train_on_batch(np.ones((2, 10, 4)), np.ones((2, 3), "int32"))
+    profile = layerclock.report(model)
+    assert profile.phases.loss and profile["logits"].backward

@@ -13,7 +13,7 @@ import layerclock
 from layerclock import LayerclockError, UnknownNameError, _core
 from layerclock._analysis.collector import collector
 from layerclock._frameworks.keras import private_keras
-from layerclock._frameworks.tensorflow.markers import edges, function_calls
+from layerclock._frameworks.tensorflow.markers import edges, function_calls, preflight
 from layerclock._runtime import tracker
 
 
@@ -208,13 +208,27 @@ def test_a_marked_copy_that_does_not_compile_gives_way_to_the_original(
     assert "runs without markers" in complaints.pop()
 
 
-def test_training_goes_on_if_the_batch_had_been_fetched_by_then(markers_do_not_compile, complaints):
+def test_no_batch_is_lost_if_xla_refuses_a_step_whose_batch_a_graph_fetches(
+    markers_do_not_compile, complaints
+):
+    def run(prepare):
+        model = prepare(nested_model("xla", steps_per_execution=2))
+        return fit(model).history, model.get_weights()
+
+    same_as_twin(run)
+    assert "Training is not affected" in complaints.pop()
+
+
+def test_a_batch_that_is_lost_all_the_same_is_owned_up_to(
+    markers_do_not_compile, monkeypatch, complaints
+):
+    monkeypatch.setattr(preflight, "check", lambda *_: None)
     model = layerclock.instrument(nested_model("xla", steps_per_execution=2))
     batches = tf.data.Dataset.from_tensors((X, Y)).repeat()
-    model.fit(batches, steps_per_epoch=4, verbose=0)
+    model.fit(batches, steps_per_epoch=4, verbose=0, shuffle=False)
     assert int(model.optimizer.iterations) == 4
-    assert "runs without markers" in complaints.pop()
-    assert "That batch is skipped" in complaints.pop()
+    message = complaints.pop()
+    assert "is skipped" in message and "not affected" not in message
 
 
 def test_a_model_that_xla_refuses_gets_its_own_error():

@@ -175,3 +175,20 @@ def test_misuse(tmp_path):
     with pytest.raises(layerclock.LayerclockError, match="one replica"):
         layerclock.ops(mirrored, X, Y)
     assert not sessions
+
+
+def test_the_copy_of_an_embeddings_table_is_listed_under_that_layer():
+    stack = [layers.Lambda(lambda x: x + 1), layers.Embedding(20_000, 128, name="embedding")]
+    model = keras.Sequential([keras.Input((5,), dtype="int32"), *stack])
+    model.compile("rmsprop", "mse", jit_compile=False)
+    x, y = np.ones((2, 5), "int32"), np.zeros((2, 5, 128), "float32")
+    model.train_on_batch(x, y)
+    found = layerclock.ops(model, x, y)["embedding"].forward
+    assert "ReadVariableOp" in [op.type for op in found.ops]
+
+
+def test_running_a_part_alone_adds_no_step_to_its_model():
+    model = layerclock.instrument(nested_model())
+    layerclock.ops(model.get_layer("block"), X)
+    with pytest.raises(layerclock.LayerclockError, match="No step"):
+        layerclock.report(model)

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import layerclock
 from layerclock import LayerclockError, _core
-from layerclock._frameworks.torch import private_torch
+from layerclock._frameworks.torch import node_owners, private_torch
 from layerclock._frameworks.torch.node_owners import NodeOwners
 from layerclock._frameworks.torch.session import sessions
 from layerclock._runtime import tracker
@@ -458,3 +458,83 @@ def test_mark_hands_a_tensor_back_and_points_to_region(complaints):
 
     layerclock.instrument(Marked(2, 2))(torch.ones(1, 2))
     assert "with layerclock.region('product')" in complaints.pop()
+
+
+def test_modules_that_are_renumbered_take_over_the_rows_of_their_new_paths():
+    model = layerclock.instrument(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))))
+    train(model)
+    del model[0]
+    train(model, 2)
+    assert [(row.path, row.backward.count) for row in layerclock.report(model)] == [
+        ("0", 4),
+        ("1", 4),
+        ("2", 2),
+    ]
+
+
+def test_a_wrapper_of_an_optimizer_that_skips_its_constructor():
+    spy = Spy()
+    model = spy.watch(nested())
+
+    class Lookahead(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def step(self):
+            self.inner.step()
+            spy.note(number)
+
+    optimizer, step = Lookahead(torch.optim.SGD(model.parameters(), 0.1)), Lookahead.step
+    for number in range(3):  # noqa: B007
+        with layerclock.step():
+            train(model, 1)
+            optimizer.step()
+    assert [spy.payers()[number] for number in (1, 2)] == ["optimizer"] * 2  # after the warm-up
+    layerclock.remove(model)
+    assert Lookahead.step is step
+
+
+def test_a_loss_that_the_model_works_out_itself_is_the_loss_phase():
+    spy = Spy()
+
+    class Loss(nn.MSELoss):
+        def forward(self, output):
+            return spy(output, "loss").sum()
+
+    class Net(Pair):
+        def forward(self, x):
+            return Loss()(super().forward(x))
+
+    train(spy.watch(Net()))
+    assert spy.payers() == {"loss": "loss", "loss'": "loss"}
+
+
+def test_a_gradient_that_a_module_takes_in_its_call_is_its_forward_pass():
+    spy = Spy()
+
+    class Force(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.energy = Spied(spy, "energy")
+
+        def forward(self, x):
+            return torch.autograd.grad(self.energy(x).sum(), x)[0]
+
+    spy.watch(stack(force=Force()))(X.clone().requires_grad_())
+    assert spy.payers()["energy'"] == "forward force"
+
+
+def test_a_backward_pass_beyond_what_is_remembered_says_so(monkeypatch, complaints):
+    monkeypatch.setattr(node_owners, "_MANY_OWNERS", 4)
+    monkeypatch.setattr(node_owners, "_MOST_OWNERS", 8)
+    train(layerclock.instrument(nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)))), 1)
+    assert "counted outside layers" in complaints.pop()
+
+
+def test_a_hook_that_another_library_has_taken_out_is_named():
+    call = nn.Module.__call__
+    model = layerclock.instrument(nested())
+    nn.Module.__call__ = call
+    train(model)
+    with pytest.raises(LayerclockError, match="Another library has replaced"):
+        layerclock.report(model)

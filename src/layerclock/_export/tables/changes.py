@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.text import Text
@@ -69,7 +70,11 @@ def _verdict(comparison: Comparison) -> str:
         return "Too few steps were timed to tell a change from noise."
     step = comparison.step
     real = [each for each in comparison.layers if not each.within_noise]
-    leaves = [each for each in real if not any(o.name.startswith(f"{each.name}/") for o in real)]
+    leaves = [  # parents come first
+        each
+        for each, after in zip_longest(real, real[1:])
+        if not (after and after._depth > each._depth and after.name.startswith(f"{each.name}/"))
+    ]
     phases = [each for each in comparison.phases.values() if not each.within_noise]
     # A pass is named only if no layer accounts for it.
     parts = leaves + [each for each in phases if not (leaves and each.name in PASSES)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from layerclock._analysis.costs import Cost, share, spread
+from layerclock._analysis.costs import Cost, children_of, share, spread
 from layerclock._export.tables.lines import Line, own_lines
 from layerclock._export.text import counted, dimensions, duration, percent, printable
 from layerclock._model.profile import Profile, Row
@@ -176,7 +176,7 @@ def _slowest_layer(profile: Profile, lines: Sequence[tuple[Row, Line]]) -> str |
     if not passes:
         return None
     row, slow_pass, cost = max(passes, key=lambda candidate: candidate[2].weight)
-    has_children = any(other.path.startswith(f"{row.path}/") for other in profile.layers)
+    has_children = children_of(profile.layers)[row.path]
     without = ", not counting the layers in it" if has_children else ""
     return f"the {slow_pass} pass of {row.path} ({row.type}){without}, at {_amount(cost, profile)}"
 

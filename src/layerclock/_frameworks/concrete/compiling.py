@@ -13,11 +13,12 @@ from layerclock._errors import LayerclockError, unsupported_versions
 from layerclock._frameworks.concrete import private_concrete
 from layerclock._frameworks.concrete.scopes import Call, Chain, Scopes
 from layerclock._frameworks.patching import Function
+from layerclock._locks import new_lock
 
 _TAG = re.compile(r"layerclock(\d+)")
 _UNTIMED = "To compile it untimed, call layerclock.remove(model) first."
 
-_compiling = threading.Lock()
+_compiling = new_lock()
 
 
 @dataclass

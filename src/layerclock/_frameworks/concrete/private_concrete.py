@@ -15,7 +15,7 @@ from concrete.lang.dialects.tracing import TraceMessageOp
 from concrete.ml.quantization import QuantizedModule
 from concrete.ml.quantization.base_quantized_op import QuantizedOp
 
-from layerclock._frameworks.patching import Function, patch, replace
+from layerclock._frameworks.patching import Function, Patch, patch
 
 __all__ = ["lookup_runtime_lib", "tag"]
 
@@ -75,7 +75,7 @@ def hook_conversion(undo: ExitStack, hook: Function) -> None:
         if index == len(nodes) or nodes[index].operation != Operation.Constant:
             hook(nodes[index] if index < len(nodes) else None)
 
-    replace(undo, Converter, "trace_progress", staticmethod(trace_progress))
+    Patch(undo, Converter, "trace_progress").apply(staticmethod(trace_progress))
 
 
 def tags_in(node: Any) -> list[str]:

@@ -20,7 +20,7 @@ from layerclock._frameworks.torch.tracker import thread
 from layerclock._model.profile import Profile, Row
 from layerclock._model.records import Mode, Signal
 from layerclock._runtime.attribution import Attribution
-from layerclock._runtime.layer_tree import LayerNode
+from layerclock._runtime.layer_node import LayerNode
 from layerclock._runtime.positions import Position
 from layerclock._runtime.scopes import Kind, Scope
 from layerclock._runtime.selection import Selection

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable
 from functools import partialmethod
 from typing import Any
 
 import keras
 
-from layerclock._errors import LayerclockError, log
+from layerclock._errors import log
 from layerclock._frameworks.dispatch import framework_for
 from layerclock._frameworks.keras.epoch_scalars import EpochScalars
 from layerclock._frameworks.keras.library import libraries
@@ -80,15 +79,14 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
     def _begin(self, mode: Mode, logs: Any = None) -> None:
         self._watch.forget()
         self._mode, self._steps_done = mode, 0
-        framework = framework_for(self.model)  # any refusal comes now, not hours into the run
-        framework.check(self.model, self._watch.selection)
-        self._steps_per_call = libraries.steps_per_execution(self.model)
         if self._scalars:
-            self._scalars.begin(framework.open_summaries)
-        if self._window is None:
-            self._watch.start(self.model)
-            if mode == "train":
-                self._session().begin_fit()
+            self._scalars.begin(framework_for(self.model).open_summaries)
+        self._watch.start(self.model)  # any refusal comes now, not hours into the run
+        self._steps_per_call = libraries.steps_per_execution(self.model)
+        if self._window is not None:
+            self._watch.pause()
+        elif mode == "train":
+            self._session().begin_fit()
 
     def _end(self, mode: Mode, logs: Any = None) -> None:
         if mode != self._mode:
@@ -112,20 +110,13 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             return
         self._batch = batch
         start, stop = self._window
-        if self._steps_done >= stop:
-            self._watch.stop()
-        elif self._steps_done + self._steps_per_call > start and not self._watch.running:
-            self._join(mode)
-
-    def _join(self, mode: Mode) -> None:
-        try:
-            self._watch.start(self.model)
-        except LayerclockError as error:  # a pattern can be checked only once the model is built
-            log.warning("layerclock: nothing is timed. %s", error)
-            self._steps_done = sys.maxsize  # past the window
-            return
-        if mode == "train":
-            self._session().join_batch()
+        is_inside = start < self._steps_done + self._steps_per_call and self._steps_done < stop
+        if self._watch.running and not is_inside:
+            self._watch.keep_profile()
+            self._watch.pause()
+        elif is_inside and not self._watch.running and (session := self._session()):
+            session.start_window(is_fit=mode == "train")
+            self._watch.pause(False)
 
     def _end_batch(self, mode: Mode, batch: int, logs: Any = None) -> None:
         if mode == self._mode and self._window is not None:

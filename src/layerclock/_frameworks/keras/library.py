@@ -4,13 +4,25 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from numbers import Number
 from typing import Any, Protocol
 
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.versions import keras_complaint
 from layerclock._model.records import Phase
+
+
+def leaves_of(value: Any) -> Iterator[Any]:
+    """What lies in the lists, tuples, sets and dicts in which a layer may keep its parts."""
+    if not isinstance(value, Mapping | list | tuple | set):
+        yield value
+        return
+    items = value.values() if isinstance(value, Mapping) else value
+    is_data = len(items) > 64 and isinstance(next(iter(items)), str | Number)  # as a vocabulary
+    for each in () if is_data else items:
+        yield from leaves_of(each)
 
 
 class KerasLibrary(Protocol):

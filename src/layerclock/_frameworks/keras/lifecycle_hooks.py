@@ -9,7 +9,7 @@ from typing import Any
 
 from layerclock._frameworks.keras.library import KerasLibrary
 from layerclock._frameworks.keras.session import KerasSession, Sessions
-from layerclock._frameworks.patching import Function, patch, replace
+from layerclock._frameworks.patching import Function, Patch, patch
 from layerclock._model.records import MODES, Mode
 
 
@@ -26,7 +26,7 @@ def install(undo: ExitStack, library: KerasLibrary, sessions: Sessions) -> None:
         hooks[f"on_{mode}_batch_begin"] = functools.partial(_begin_batch, mode)
         hooks[f"on_{mode}_batch_end"] = functools.partial(_end_batch, mode)
     for event, hook in hooks.items():
-        replace(undo, owner, event, _dispatching(sessions, hook, vars(owner)[event]))
+        _hook_event(Patch(undo, owner, event), sessions, hook)
 
 
 def follow_fit(
@@ -41,12 +41,13 @@ def follow_fit(
             session.end_fit()
 
 
-def _dispatching(sessions: Sessions, hook: Function, original: Function) -> Function:
+def _hook_event(event: Patch, sessions: Sessions, hook: Function) -> None:
     """It calls `hook(session, send)`, where `send` runs the callbacks and returns their seconds."""
+    original = event.original
 
     @functools.wraps(original)
     def dispatch(callbacks: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (session := sessions.get(id(callbacks.model))) is None:
+        if (session := sessions.get(id(callbacks.model))) is None or event.is_buried:
             return original(callbacks, *args, **kwargs)
 
         def send() -> float:
@@ -60,7 +61,7 @@ def _dispatching(sessions: Sessions, hook: Function, original: Function) -> Func
 
         return hook(session, send)
 
-    return dispatch
+    event.apply(dispatch)
 
 
 def _begin_epoch(session: KerasSession, send: Function) -> None:

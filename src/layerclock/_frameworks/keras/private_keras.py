@@ -12,7 +12,7 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.keras_tensor import any_symbolic_tensors
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
-from layerclock._frameworks.keras.library import KerasLibrary
+from layerclock._frameworks.keras.library import KerasLibrary, leaves_of
 from layerclock._frameworks.patching import Function, patch, wrap
 from layerclock._model.records import Phase
 
@@ -60,7 +60,13 @@ class _Keras3(KerasLibrary):
             return [*layer.operations, *layer._layers]
         if isinstance(layer, keras.Sequential):
             return list(layer.layers)
-        return list(getattr(layer, "_layers", ()))
+        parts = list(getattr(layer, "_layers", ()))
+        if not parts or layer._tracker.config["layers"][1] is not layer._layers:
+            return parts
+        # Keras goes on listing a layer whose attribute has been deleted or given to another.
+        values = [value for name, value in vars(layer).items() if name != "_layers"]
+        gone = layer._tracker.stored_ids["layers"].difference(map(id, leaves_of(values)))
+        return [part for part in parts if id(part) not in gone]
 
     def weights_of(self, layer: Any) -> list[Any]:
         return list(getattr(layer, "weights", ()))

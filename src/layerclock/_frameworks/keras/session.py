@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from time import perf_counter
 from typing import Any, TypeAlias
 
 from layerclock._frameworks.keras.library import libraries
@@ -30,10 +29,11 @@ class KerasSession(Session):
         self.fitting = True
         self.journal.lifecycle.begin("fit")
 
-    def join_batch(self) -> None:
-        """For a model that is instrumented when a batch of a `fit` has already begun."""
-        self.fitting = True
-        self.batches["train"] = (perf_counter(), 0.0, True)
+    def start_window(self, is_fit: bool) -> None:
+        """Record from the batch that is about to run, and nothing of what came before."""
+        self.clear()
+        self.journal.lifecycle.abandon()
+        self.fitting = is_fit
 
     def end_fit(self) -> None:
         self.fitting = self.validating = False

@@ -32,8 +32,8 @@ def install(undo: ExitStack, library: KerasLibrary, sessions: Sessions, hook: Fu
         patch(undo, library.trainer, f"make_{mode}_function", partial(make, mode))
 
 
-def renew(model: Any) -> bool:
-    """Make the step functions that Keras has cached again, now with hooks, if there are any.
+def renew(model: Any) -> list[Function]:
+    """Make the step functions that Keras has cached again, now with hooks. Return the old ones.
 
     Dropping them would not do, since a `fit` may be under way. Tracing stays lazy.
     """
@@ -41,7 +41,7 @@ def renew(model: Any) -> bool:
     for mode, function in cached.items():
         if hasattr(made := _remake(model, mode), "layerclock_replaced"):
             made.layerclock_replaced = function
-    return bool(cached)
+    return list(cached.values())
 
 
 def restore(model: Any) -> None:

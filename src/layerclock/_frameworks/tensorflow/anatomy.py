@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.tensorflow import private_tf
-from layerclock._runtime.layer_tree import LayerNode
+from layerclock._runtime.layer_node import LayerNode
 
 
 def is_plain_module(layer: Any) -> bool:
@@ -30,6 +30,11 @@ def named_parts(holder: Any) -> list[tuple[str, Any]]:
     parts = library.parts_of(holder) if library else _layers_held_by(holder, tf.Module)
     inputs = tuple(library.module.layers.InputLayer for library in libraries)
     return [(part.name, part) for part in parts if not isinstance(part, inputs)]
+
+
+def still_holds(holder: Any, name: str, layer: Any) -> bool:
+    """A layer has its name from itself, so no change to its holder renames it."""
+    return True
 
 
 def is_leaf(layer: Any) -> bool:

@@ -19,7 +19,7 @@ from layerclock._frameworks.tensorflow import (
 )
 from layerclock._frameworks.tensorflow.hooks import scopes, stages
 from layerclock._frameworks.tensorflow.markers.function_calls import SEEDED_OPS_RESTART
-from layerclock._frameworks.tensorflow.session import TensorFlowSession, sessions
+from layerclock._frameworks.tensorflow.session import sessions
 from layerclock._frameworks.tensorflow.single_layer.layer_bench import Runner
 from layerclock._microbench.runner import LayerRunner
 from layerclock._model.ops import Ops
@@ -41,10 +41,16 @@ class TensorFlow(Framework):
     records_gradients = staticmethod(private_tf.tape_is_active)
 
     def instrument(self, model: Any, selection: Selection) -> None:
-        with sessions.adding(session := _checked_session(model, selection)) as previous:
+        if anatomy.is_plain_module(model) and not callable(model):
+            raise TypeError(
+                f"{type(model).__name__} has no __call__ method, so layerclock cannot tell where "
+                "its steps begin. Add one that runs the forward pass."
+            )
+        with sessions.adding(session := instrumenting.new_session(model, selection)) as previous:
             instrumenting.install_hooks(session)
             if previous is None:
-                session.renewed_step_functions = step_functions.renew(model)
+                replaced = step_functions.renew(model)
+                session.renewed_step_functions = any(map(private_tf.has_been_traced, replaced))
             else:
                 session.renewed_step_functions = previous.has_seeded_ops
                 session.fitting = previous.fitting
@@ -64,9 +70,6 @@ class TensorFlow(Framework):
     def find_libraries(self) -> None:
         libraries.refresh(_LIBRARIES)
 
-    def check(self, model: Any, selection: Selection) -> None:
-        _checked_session(model, selection)
-
     def enter(self, scope: Scope) -> AbstractContextManager[object]:
         return scopes.Region(scope) if scope.kind is Kind.REGION else scopes.Inside(scope)
 
@@ -80,15 +83,6 @@ class TensorFlow(Framework):
 
     def layer_runner(self, purpose: str) -> LayerRunner:
         return Runner()
-
-
-def _checked_session(model: Any, selection: Selection) -> TensorFlowSession:
-    if anatomy.is_plain_module(model) and not callable(model):
-        raise TypeError(
-            f"{type(model).__name__} has no __call__ method, so layerclock cannot tell where its "
-            "steps begin. Add one that runs the forward pass."
-        )
-    return instrumenting.new_session(model, selection)
 
 
 FRAMEWORK = TensorFlow()

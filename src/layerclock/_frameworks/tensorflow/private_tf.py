@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -21,13 +22,14 @@ from tensorflow.python.eager import (
     imperative_grad,
     record,
 )
-from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.eager.polymorphic_function import compiler_ir, polymorphic_function
 from tensorflow.python.eager.polymorphic_function.atomic_function import (
     AtomicFunction,
     InterpolateRuntimeError,
 )
 from tensorflow.python.framework import constant_op, kernels, op_def_registry, ops
 from tensorflow.python.framework.errors import OpError
+from tensorflow.python.framework.tensor import TensorSpec
 from tensorflow.python.ops import (
     gen_math_ops,
     gradients_util,
@@ -186,6 +188,16 @@ def tensor_id(tensor: Any) -> int:
     return int(tensor._id)
 
 
+def has_been_traced(function: Any, depth: int = 6) -> bool:
+    """Whether a `tf.function` has, be it one that this Python function closes over."""
+    if isinstance(function, TfFunction):
+        return bool(function.experimental_get_tracing_count())
+    if not (depth and inspect.isfunction(function)):
+        return False
+    inner = inspect.getclosurevars(function).nonlocals.values()
+    return any(has_been_traced(each, depth - 1) for each in inner)
+
+
 def op_count(graph: Any) -> int:
     return int(graph.num_operations())
 
@@ -214,16 +226,35 @@ def traced_graph(function: Any) -> Any:
     return function._cached_graph
 
 
-def with_callees(function: Any) -> Iterator[tuple[str, Any]]:
-    """The names and graphs of a function and of all that it may call."""
-    seen: set[bytes] = set()
+def with_callees(function: Any) -> Iterator[Any]:
+    """A function and all that it may call. Some are of a legacy kind, with no graph to read."""
+    seen: set[int] = set()
     unvisited = [function]
     while unvisited:
         function = unvisited.pop()
-        if function.name not in seen:
-            seen.add(function.name)
+        if id(function) not in seen and isinstance(function, AtomicFunction):
+            seen.add(id(function))
             unvisited += function.children
-            yield function.name.decode(), traced_graph(function)
+            yield function
+
+
+def compiles(name: str, graph: Any, extra: list[Any]) -> bool:
+    """Whether XLA takes the definition `name`, for the inputs of `graph` and then `extra`."""
+    captured = list(graph.external_captures)
+    given = graph.inputs[: len(graph.inputs) - len(captured)]
+    try:
+        specs = [TensorSpec([size or 2 for size in each.shape], each.dtype) for each in given]
+        context.context().get_compiler_ir(
+            device_name=compiler_ir.maybe_get_device_name(None),
+            platform_name=None,
+            function_name=name,
+            flat_args=specs,
+            captured_inputs=[*captured, *extra],
+            stage="hlo",
+        )
+    except Exception:
+        return False
+    return True
 
 
 def register(definition: Any, like: Any) -> Any:

@@ -25,7 +25,8 @@ class TensorFlowSession(KerasSession):
         self.trace_count = private_tf.trace_count()
         self.renewed_step_functions = False
         self.has_seeded_ops = False
-        self.module_scans = 0
+        self.modules: list[weakref.ref[Any]] = []  # the plain ones whose classes are hooked
+        self.held_modules: list[Any] | None = None  # what those held at the time
         # The modules whose `__call__` is a `tf.function`, by that function as it is bound to them.
         self.compiled_modules: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         strategy = getattr(model, "distribute_strategy", None)
@@ -33,10 +34,7 @@ class TensorFlowSession(KerasSession):
             self.spread_over(tuple(strategy.extended.worker_devices))
 
     def advice(self) -> str:
-        return (
-            "Run fit, evaluate, predict or your own loop first. A tf.function that was traced "
-            "before instrument() is not timed: create it again afterwards."
-        )
+        return "Run fit, evaluate, predict or your own loop first."
 
     def drop_caches(self) -> None:
         self.transitions.clear()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from layerclock._frameworks.torch import private_torch
-from layerclock._runtime.layer_tree import LayerNode
+from layerclock._runtime.layer_node import LayerNode
 
 
 def name_of(model: Any) -> str:
@@ -22,6 +22,10 @@ def is_built(_: Any) -> bool:
 def named_parts(holder: Any) -> list[tuple[str, Any]]:
     children = holder.named_children() if isinstance(holder, torch.nn.Module) else ()
     return [(name.replace("/", "|"), child) for name, child in children]
+
+
+def still_holds(holder: Any, name: str, module: Any) -> bool:
+    return holder is not None and (private_torch.child_of(holder, name) is module or "|" in name)
 
 
 def is_leaf(module: Any) -> bool:
@@ -51,6 +55,6 @@ def caveat_for(node: LayerNode) -> str | None:
         return None
     if any(whole_because(above.layer()) for above in node.ancestors()):
         return "lies in a module that is timed as a whole"
-    if private_torch.anything_was_compiled():
+    if private_torch.graphs_compiled():
         return "did not run, or ran under torch.compile, where its time goes to its caller"
     return "is never called: any work with its weights is in its parent's time"

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from layerclock import _core
 from layerclock._frameworks.patching import Function, patch
 from layerclock._frameworks.torch import node_owners, private_torch
 from layerclock._frameworks.torch.node_owners import Owner
@@ -32,14 +33,9 @@ def _run_backward(original: Function, roots: Any, /, *args: Any, **kwargs: Any) 
     if private_torch.compiler_is_watching():
         return original(roots, *args, **kwargs)
     create_graph = bool(args[2] if len(args) > 2 else kwargs.get("create_graph"))
-    backward_pass, failed = _Pass(), True
-    try:
+    with _Pass() as backward_pass:
         backward_pass.begin(roots, create_graph)
-        result = original(roots, *args, **kwargs)
-        failed = False
-    finally:
-        backward_pass.end(failed)
-    return result
+        return original(roots, *args, **kwargs)
 
 
 class _Pass:
@@ -49,7 +45,11 @@ class _Pass:
         self._start: Positions = {}
         self._handles: list[Any] = []
         self._seen: set[Any] = set()
-        self._has_started = False
+        self._open_scopes = len(self._tracker.open_scopes)
+        self._has_started = self._has_ended = False
+
+    def __enter__(self) -> _Pass:
+        return self
 
     @guarded
     def begin(self, roots: Any, create_graph: bool) -> None:
@@ -67,6 +67,11 @@ class _Pass:
             if (owner := owner_of(node))
         }
         distinct = {id(owner): owner for owner in owners.values()}
+        for session in timed if id(node_owners.FORGOTTEN) in distinct else ():
+            session.complain(
+                "A backward pass reached further back than the calls that layerclock remembers. "
+                "Its oldest part is counted outside layers."
+            )
         if not (create_graph or any(forward for forward, _ in distinct.values())):
             return
         hooks = {key: self._hook_for(owner) for key, owner in distinct.items()}
@@ -74,11 +79,15 @@ class _Pass:
         if create_graph:
             self._handles += [node.register_hook(self._label_new_nodes) for node in owners]
 
-    def end(self, failed: bool) -> None:
+    @_core.repeat_if_interrupted
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        self._has_ended = True
         for handle in self._handles:
             handle.remove()
         self._tracker.in_backward = self._is_nested
-        self._tracker.move_to(self._outer, None, failed)
+        del self._tracker.open_scopes[self._open_scopes :]  # of an optimizer that raised
+        self._tracker.move_to(self._outer, None, failed=kind is not None)
+        thread.node_owners.forget_oldest_if_many()
         sampling.passed_backward(self._tracker)
         self._tracker.collect_if_between_steps()
 
@@ -90,6 +99,8 @@ class _Pass:
     @guarded
     def _before_node(self, mirror: Positions, gpus: dict[Any, int], _: Any) -> None:
         """On a GPU this runs in the engine's own thread, where a checkpoint calls modules too."""
+        if self._has_ended:  # Ctrl-C has kept this hook from being removed
+            return
         tracker = thread.tracker = self._tracker
         if not self._has_started:
             self._has_started = True

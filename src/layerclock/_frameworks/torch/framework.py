@@ -8,7 +8,7 @@ from typing import Any
 from layerclock._errors import LayerclockError
 from layerclock._frameworks.concrete import hooks as concrete_hooks
 from layerclock._frameworks.protocol import Framework
-from layerclock._frameworks.torch import anatomy, backward, gpus, hooks, private_torch
+from layerclock._frameworks.torch import anatomy, backward, gpus, hooks, optimizers, private_torch
 from layerclock._frameworks.torch.session import COMPILED, TorchSession, sessions
 from layerclock._frameworks.torch.tracker import thread
 from layerclock._model.profile import Profile
@@ -35,7 +35,7 @@ class PyTorch(Framework):
         with sessions.adding(session) as previous:
             if previous and (runs := previous.encrypted):
                 session.encrypted = type(runs)(model, selection, runs.plan)
-            for each in (hooks, backward, concrete_hooks):
+            for each in (hooks, backward, optimizers, concrete_hooks):
                 sessions.install(each.install)
 
     def report(self, model: Any, mode: Mode | None) -> Profile:

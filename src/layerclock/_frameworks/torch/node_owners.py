@@ -17,7 +17,10 @@ from layerclock._runtime.session import Replica
 
 Owner: TypeAlias = tuple[Positions, dict[Replica, int]]  # and the GPUs that did the work
 
-_MOST_OWNERS = 2**17
+# No graph says when it is freed. So once there are many owners the oldest are forgotten: after a
+# backward pass, and at the limit during a forward pass too.
+_MANY_OWNERS, _MOST_OWNERS = 2**17, 2**20
+FORGOTTEN: Owner = {}, {}
 _ACCUMULATES = 2**64 - 1  # the number of a node that adds to a weight's gradient
 _KEY = "layerclock"
 
@@ -39,10 +42,15 @@ class NodeOwners:
             return
         if gpus and owners[-1][1] is not gpus:
             owners[-1] = owners[-1][0], gpus
-        self._starts.append(number)
-        owners.append((positions, gpus))
+        self._starts += [number]  # Ctrl-C could strike after a call of `append`, between the two
+        owners += [(positions, gpus)]
         if len(owners) > _MOST_OWNERS:
-            del self._starts[1 : _MOST_OWNERS // 2], owners[1 : _MOST_OWNERS // 2]
+            self.forget_oldest_if_many()
+
+    def forget_oldest_if_many(self) -> None:
+        if (count := len(self._owners)) > _MANY_OWNERS:
+            del self._starts[1 : count // 2], self._owners[1 : count // 2]
+            self._owners[0] = FORGOTTEN
 
     def owner_of(self, node: Any) -> Owner | None:
         """None for a node that adds to a weight's gradient, which goes with the node before it."""

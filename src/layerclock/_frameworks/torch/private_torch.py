@@ -59,6 +59,21 @@ compiler_is_watching: Callable[[], Any] = (
 )
 
 
+def child_of(module: Any, name: str) -> Any:
+    children = module._modules
+    return children[name] if name in children else None  # noqa: SIM401  # a scripted one has no get
+
+
+def is_in_backward_pass() -> bool:
+    """On this thread, which may be one of the engine's."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """`Optimizer.__init__` adds them, and many a wrapper does not call that."""
+    return hasattr(type(optimizer).step, "hooked")
+
+
 def wrapped_by_compile(module: Any) -> Any:
     """The module that `torch.compile` was given, if `module` is what it returned."""
     return vars(module).get("_modules", {}).get("_orig_mod")
@@ -74,9 +89,9 @@ def is_compiled(module: Any) -> bool:
     return in_place or wrapped_by_compile(module) is not None
 
 
-def anything_was_compiled() -> bool:
+def graphs_compiled() -> int:
     utils = sys.modules.get("torch._dynamo.utils")
-    return bool(utils and utils.counters.get("stats", {}).get("unique_graphs"))
+    return int(utils.counters.get("stats", {}).get("unique_graphs", 0)) if utils else 0
 
 
 def raw_stream(device: int) -> int:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from layerclock._frameworks.torch import anatomy
+from layerclock._frameworks.patching import Patch
+from layerclock._frameworks.torch import anatomy, private_torch
 from layerclock._runtime.registry import Registry
 from layerclock._runtime.selection import Selection
 from layerclock._runtime.session import Session
@@ -22,16 +23,27 @@ COMPILED = (
 
 
 class TorchSession(Session):
+    call_hook: ClassVar[Patch]  # on `Module.__call__`
+
     def __init__(self, model: Any, selection: Selection) -> None:
         super().__init__(model, selection, anatomy)
-        self.calls = 0
+        self.calls, self._graphs_compiled = 0, private_torch.graphs_compiled()
         self.encrypted: Runs | None = None  # once Concrete ML has compiled the model
         self.waits_for_ranks = isinstance(model, torch.nn.parallel.DistributedDataParallel)
 
     def advice(self) -> str:
-        usual = f"Call the model first, as model(x) and not model.forward(x). {COMPILED}"
-        for_fhe = "For FHE, call compile_torch_model after instrument() and run that. Otherwise: "
-        return for_fhe + usual if "concrete.ml" in sys.modules else usual
+        if not self.call_hook.is_outermost:
+            return (
+                "Another library has replaced torch.nn.Module.__call__ since instrument(). Remove "
+                "all models, and instrument them after that library is set up."
+            )
+        if private_torch.graphs_compiled() > self._graphs_compiled:
+            return COMPILED
+        if "concrete.ml" in sys.modules:
+            return (
+                "Call it, or for FHE run what compile_torch_model makes of it after instrument()."
+            )
+        return super().advice()
 
 
 sessions: Registry[TorchSession] = Registry("PyTorch")

@@ -40,15 +40,16 @@ class TorchTracker(ThreadTracker):
     def begin(
         self, scope: Scope, starting: Iterable[Session], mode: Mode | None = None, batch: Any = None
     ) -> OpenScope:
-        """Enter a scope in which the models of `starting` may begin a step."""
+        """A scope in which the models of `starting` may begin a step."""
         starting = [each for each in starting if not (each.stopped or each in self.untimed)]
         for session in starting:
             self._find_gpu(session, scope, batch)
         return OpenScope(self, scope, [s for s in starting if s not in scope.untimed], mode)
 
     @guarded
-    def saw_output(self, module: Any, output: Any) -> None:
-        note_output(self.positions, module, tensors.output_shape_of(output))
+    def saw_output(self, module: Any, output: Any, args: Any) -> None:
+        is_input = bool(args) and output is args[0] and getattr(output, "requires_grad", False)
+        note_output(self.positions, module, tensors.output_shape_of(output), is_input)
         if (gpu := gpus.gpu_that_made(tensors.tensors_in(output))) is not None:
             self.follow_to_gpu(gpu)
 

@@ -12,11 +12,8 @@ from layerclock._frameworks.torch.tracker import TorchTracker, thread
 from layerclock._runtime.registry import guarded
 
 
-def call(original: Function, module: Any, args: Any, kwargs: Any) -> Any:
+def call(owner: Owner, original: Function, module: Any, args: Any, kwargs: Any) -> Any:
     """Call a module on a thread that is in no step itself."""
-    owner = _waiting_for(module) if TorchTracker.busy and not thread.in_handed_module else None
-    if owner is None:
-        return original(module, *args, **kwargs)
     first = private_torch.next_node_number()
     earlier = {each.grad_fn for each in tensors_in((args, kwargs))}
     try:
@@ -36,8 +33,10 @@ def _label(output: Any, numbers: range, earlier: set[Any], owner: Owner) -> None
 
 
 @guarded
-def _waiting_for(module: Any) -> Owner | None:
+def waiting_for(module: Any) -> Owner | None:
     """The thread that has handed `module` out. If several are in its model, that is not known."""
+    if thread.in_handed_module or not TorchTracker.busy:
+        return None
     callers = {
         tracker: replica.session.tree
         for tracker in list(TorchTracker.busy)

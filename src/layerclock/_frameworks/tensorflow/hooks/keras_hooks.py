@@ -37,7 +37,7 @@ def _run(model: weakref.ref[Any], mode: Mode, original: Function, /, *args: Any)
         with Inside(Scope(Kind.RUN, model, mode)):
             return original(*args)
     outer, loop = tracker.group, session.samplers.get((id(original), mode))
-    if loop and not (outer.stack or session.has_seeded_ops) and loop.skip():
+    if loop and not (outer.stack or session.has_seeded_ops) and (session.paused or loop.skip()):
         try:  # no model is in a step before or after this move, so it writes nothing
             tracker.group = session.untimed_group
             return original(*args)

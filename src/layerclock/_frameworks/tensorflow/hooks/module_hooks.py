@@ -8,7 +8,10 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
-from layerclock._frameworks.patching import Function, patch, replace
+import tensorflow as tf
+
+from layerclock._frameworks.keras.library import leaves_of
+from layerclock._frameworks.patching import Function, Patch, patch
 from layerclock._frameworks.tensorflow import anatomy, private_tf
 from layerclock._frameworks.tensorflow.hooks.scopes import LayerCall
 from layerclock._frameworks.tensorflow.session import TensorFlowSession, sessions
@@ -17,17 +20,44 @@ from layerclock._runtime.registry import guarded
 
 @guarded
 def hook_modules_of(session: TensorFlowSession) -> None:
-    session.tree.grow(session.tree.root)
-    for module in session.tree.members():
-        if not (anatomy.is_plain_module(module) and callable(module)):
-            continue
-        owner = next(each for each in type(module).__mro__ if "__call__" in vars(each))
-        method = vars(owner)["__call__"]
-        if isinstance(method, private_tf.TfFunction):  # it must stay in place, to be saved
+    """Call it again whenever the model may have new parts, which may be of new classes."""
+    if _held_modules(session.modules) == session.held_modules:
+        return
+    session.tree.refresh()
+    modules = list(filter(anatomy.is_plain_module, session.tree.members()))
+    session.modules = list(map(weakref.ref, modules))
+    session.held_modules = _held_modules(session.modules)
+    for module in modules:
+        if isinstance(_hook_call_of(module), private_tf.TfFunction):
             session.compiled_modules[module.__call__] = weakref.ref(module)
             sessions.install(_hook_functions)
-        elif inspect.isfunction(method):
-            sessions.install(_hook_class, owner)
+    sessions.install(_hook_constructor)
+
+
+@guarded
+def _hook_call_of(module: Any) -> Any:
+    """Return its `__call__`. One that is a `tf.function` must stay in place, to be saved."""
+    owner = next((each for each in type(module).__mro__ if "__call__" in vars(each)), None)
+    if inspect.isfunction(method := owner and vars(owner)["__call__"]):
+        sessions.install(_hook_class, owner)
+    return method
+
+
+def _hook_constructor(undo: ExitStack) -> None:
+    """A new part may be called from outside the model, before the model is looked at again."""
+
+    def construct(original: Function, module: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(module, *args, **kwargs)
+        if anatomy.is_plain_module(module):
+            _hook_call_of(module)
+
+    patch(undo, tf.Module, "__init__", construct)
+
+
+def _held_modules(modules: list[weakref.ref[Any]]) -> list[tuple[int, type]]:
+    """Much quicker than TensorFlow's own walk of the attributes."""
+    values = [list(vars(module).values()) for each in modules if (module := each()) is not None]
+    return [(id(each), type(each)) for each in leaves_of(values) if isinstance(each, tf.Module)]
 
 
 def _hook_functions(undo: ExitStack) -> None:
@@ -35,26 +65,26 @@ def _hook_functions(undo: ExitStack) -> None:
 
 
 class _ModuleCall(LayerCall):
-    def __init__(self, module: Any, args: Any, kwargs: Any) -> None:
-        # A module may make its parts in its first call. TensorFlow then traces a second time.
-        session = sessions.get(id(module))
-        if session and (session.module_scans < 3 or not private_tf.executing_eagerly()):
-            session.module_scans += 1
+    def __init__(self, module: Any, args: Any, kwargs: Any, hook: Patch | None = None) -> None:
+        if hook and hook.is_buried:
+            return
+        if session := sessions.get(id(module)):
             hook_modules_of(session)
         super().__init__(module, args, kwargs)
 
 
 def _hook_class(undo: ExitStack, owner: type) -> None:
     """The stand-in calls `method` itself, so AutoGraph converts both or neither, as it would."""
-    method = vars(owner)["__call__"]
+    hook = Patch(undo, owner, "__call__")
+    method = hook.original
 
     @functools.wraps(method)
     def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with _ModuleCall(module, args, kwargs) as call:
+        with _ModuleCall(module, args, kwargs, hook) as call:
             call.outputs = method(module, *args, **kwargs)
         return call.outputs
 
-    replace(undo, owner, "__call__", call_module)
+    hook.apply(call_module)
 
 
 def _call_function(original: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:

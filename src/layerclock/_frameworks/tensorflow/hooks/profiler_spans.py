@@ -10,9 +10,8 @@ import time
 
 from layerclock import _core
 from layerclock._analysis.collector import collector
-from layerclock._analysis.intervals import Intervals
+from layerclock._analysis.intervals import Intervals, select
 from layerclock._analysis.spans import nested_spans
-from layerclock._analysis.steps import select
 from layerclock._frameworks.tensorflow.op import op_library
 from layerclock._frameworks.tensorflow.session import sessions
 from layerclock._model.records import Signal

@@ -7,12 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from layerclock import _core
 from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.tensorflow import private_tf
 from layerclock._frameworks.tensorflow.hooks import batch_copies, op_labels
 from layerclock._frameworks.tensorflow.hooks.op_groups import OpGroup
 from layerclock._frameworks.tensorflow.hooks.trackers import (
     EagerTracker,
+    Tracker,
     current_tracker,
     eager_tracker,
 )
@@ -30,40 +32,51 @@ _STARTS_STEPS = (Kind.LAYER, Kind.STEP_BLOCK)  # in the user's own loop
 class Inside:
     """Charges the ops of its block to `scope`, and their gradients too. With None, does nothing."""
 
+    _scope: Scope | None = None
+    _tracker: Tracker | None = None  # once it is entered
+    _sample: sampling.Sample | None = None
+    _labels_ops = False
+
     def __init__(self, scope: Scope | None) -> None:
         self._scope = scope
 
     def __enter__(self) -> Any:
         if (scope := self._scope) is None:
             return self
-        tracker = self._tracker = current_tracker()
-        self._outer, self._labels_ops = tracker.group.stack, False
-        self._sample = _sample(scope) if scope.kind in _STARTS_STEPS else None
+        tracker = current_tracker()
+        self._tracker, self._outer = tracker, tracker.group.stack
         try:
+            self._sample = _sample(scope) if scope.kind in _STARTS_STEPS else None
             if scope.kind in _DIFFERENTIABLE and isinstance(tracker, EagerTracker):
                 self._labels_ops = op_labels.start_labelling_eager_ops()
             self._group = OpGroup.next((*self._outer, scope), tracker.within, enters=True)
             tracker.move(self._group)
-        except BaseException as error:  # Ctrl-C must not leave the tracker inside
-            self.__exit__(type(error))
+        except BaseException:  # Ctrl-C must not leave the tracker inside
+            self._leave(failed=True)
             raise
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *rest: Any) -> None:
-        if self._scope is not None:
-            self._tracker.move(OpGroup.next(self._outer, self._tracker.within), kind is not None)
+    @_core.repeat_if_interrupted
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        self._leave(failed=kind is not None)
+
+    def _leave(self, failed: bool) -> None:
+        if self._tracker is not None:
+            self._tracker.move(OpGroup.next(self._outer, self._tracker.within), failed)
             if self._labels_ops:
                 op_labels.stop_labelling_eager_ops()
             if self._sample:
-                self._sample.end(failed=kind is not None)
+                self._sample.end(failed)
+            self._tracker = None
 
 
 @guarded
 def _sample(scope: Scope) -> sampling.Sample | None:
-    session = sessions.get(id(scope.subject())) if scope.subject else None
-    if (scope.subject and session is None) or not private_tf.executing_eagerly():
+    sampled = any(each.selection.every > 1 or each.paused for each in list(sessions.values()))
+    if not (sampled and private_tf.executing_eagerly()):
         return None
-    starting, mode = ([session], mode_by_tape()) if session else (list(sessions.values()), None)
+    starting = sessions.holding(scope.subject()) if scope.subject else list(sessions.values())
+    mode = mode_by_tape() if scope.subject else None
     return sampling.Sample(eager_tracker(), scope, starting, scope.kind, mode)
 
 
@@ -74,23 +87,23 @@ def mode_by_tape() -> Mode:
 class LayerCall(Inside):
     """The call of a layer or a module. The block sets `outputs`."""
 
-    def __init__(self, layer: Any, args: Any, kwargs: Any) -> None:
-        self._scope = _scope_for(layer, args, kwargs)
-        self.outputs: Any = None
+    outputs: Any = None
 
-    def __exit__(self, kind: type[BaseException] | None, *rest: Any) -> None:
-        try:
-            if self._scope is not None and kind is None:
-                self._note_outputs(self._scope)
-        finally:
-            super().__exit__(kind, *rest)
+    def __init__(self, layer: Any, args: Any, kwargs: Any) -> None:
+        self._scope, self._inputs = _scope_for(layer, args, kwargs), args[:1]
+
+    def _leave(self, failed: bool) -> None:
+        if self._scope and self._tracker and not failed:
+            self._note_outputs(self._scope, self._tracker)
+        super()._leave(failed)
 
     @guarded
-    def _note_outputs(self, scope: Scope) -> None:
+    def _note_outputs(self, scope: Scope, tracker: Tracker) -> None:
         values = [self.outputs] if tf.is_tensor(self.outputs) else tf.nest.flatten(self.outputs)
         shapes = tuple(map(_shape, values))
         scope.output_shape = shapes[0] if len(shapes) == 1 else shapes
-        self._tracker.produced(self._group, values)
+        scope.returns_input = any(self.outputs is each for each in self._inputs)
+        tracker.produced(self._group, values)
 
 
 class Region(Inside):
@@ -114,12 +127,15 @@ def _scope_for(layer: Any, args: Any, kwargs: Any) -> Scope | None:
     """
     tracker = current_tracker()
     session = sessions.get(id(layer))
-    if session is None and isinstance(tracker, EagerTracker) and not tracker.positions:
+    is_eager = isinstance(tracker, EagerTracker)
+    is_outermost = all(scope.kind is not Kind.LAYER for scope in tracker.group.stack)
+    holders = sessions.holding(layer)
+    if isinstance(tracker, EagerTracker) and not (holders or tracker.positions):
         return None
     if (library := libraries.of(layer)) and library.is_symbolic(args, kwargs):
         return None
     if isinstance(tracker, EagerTracker) and not getattr(layer, "built", True):
-        for replica in (*tracker.positions, *(session.replicas if session else ())):
+        for replica in (*tracker.positions, *(r for each in holders for r in each.replicas)):
             replica.journal.signal(Signal.WARM_UP)
     if any(scope.kind is Kind.OPAQUE for scope in tracker.group.stack):
         for each in list(sessions.values()):
@@ -127,14 +143,17 @@ def _scope_for(layer: Any, args: Any, kwargs: Any) -> Scope | None:
         if session is not None:
             session.complain("Calls of the model inside tf.vectorized_map are not timed.")
         return None
-    scope = Scope(Kind.LAYER, weakref.ref(layer), recomputed=bool(tracker.within))
+    scope = Scope(
+        Kind.LAYER, weakref.ref(layer), recomputed=bool(tracker.within), traced=not is_eager
+    )
     if session is not None:
         if isinstance(tracker, EagerTracker) and _reads_batch_eagerly(layer, tracker.group.stack):
             batch_copies.wait_for((args, kwargs), session)
         scope.input_shape = first_shape((args, kwargs))
-        tracker.last_model = eager_tracker().last_model = scope.subject
+    if called := session or (holders[0] if holders and is_outermost else None):
+        tracker.last_model = eager_tracker().last_model = called.model
         while tracker.early_regions:
-            tracker.early_regions.pop().subject = scope.subject
+            tracker.early_regions.pop().subject = called.model
     return scope
 
 

@@ -110,7 +110,7 @@ class EagerTracker(Tracker, ThreadTracker):
 
     def produced(self, group: OpGroup, results: list[Any]) -> None:
         if group.enters and (scope := group.stack[-1]).subject:
-            note_output(self.positions, scope.subject(), scope.output_shape)
+            note_output(self.positions, scope.subject(), scope.output_shape, scope.returns_input)
         self._follow(results)
 
     @guarded

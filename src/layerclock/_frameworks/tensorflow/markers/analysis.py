@@ -28,6 +28,7 @@ _PASS_THROUGH = {"Identity", "IdentityN", "PreventGradient", "StopGradient"}
 _SHAPE_QUERIES = {"Rank", "Shape", "ShapeN", "Size", "VariableShape"}
 _READS_ONLY_SHAPES = _SHAPE_QUERIES | {"OnesLike", "ZerosLike"}
 _FREE = _PASS_THROUGH | _SHAPE_QUERIES | {"Const", "NoOp", "ReadVariableOp", "VarHandleOp"}
+_BY_INDEX = ("Gather", "ResourceGather", "ResourceScatter", "ResourceSparseApply")
 _READS_ONLY = _FREE | _READS_ONLY_SHAPES | {"ResourceGather", "ResourceGatherNd"}
 
 
@@ -89,6 +90,7 @@ class Analysis:
             for node in self._live_nodes
             if node.op not in _FREE and node not in compile_time and not self._is_folded(node)
         }
+        self.working |= set() if flow.xla else self._copying_reads()
 
     def reads(self, node: Node) -> list[Value]:
         """The inputs whose contents, and not just whose shapes, the node waits for."""
@@ -107,6 +109,18 @@ class Analysis:
             if index not in fixed and value.dtype != RESOURCE
             if origin(value).node not in self.static
         ]
+
+    def _copying_reads(self) -> set[Node]:
+        """Once a variable has been accessed by index, as a table is, each whole read copies it."""
+        indexed = (node for node in self._live_nodes if node.op.startswith(_BY_INDEX))
+        tables = {origin(node.inputs[0]) for node in indexed}
+        reads = (node for node in self._live_nodes if node.op == "ReadVariableOp")
+        return {
+            node
+            for node in reads
+            if node.outputs[0].size > SMALL
+            and not tables.isdisjoint([origin(node.inputs[0]), *node.outputs])
+        }
 
     def _find_live(self, results: list[Value]) -> None:
         xla = self._flow.xla  # it drops control edges, and whatever has no effect on a variable

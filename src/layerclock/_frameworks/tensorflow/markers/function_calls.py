@@ -24,7 +24,7 @@ from layerclock._frameworks.tensorflow.hooks.trackers import (
     eager_tracker,
     with_fresh_tracker,
 )
-from layerclock._frameworks.tensorflow.markers import traced_functions
+from layerclock._frameworks.tensorflow.markers import preflight, traced_functions
 from layerclock._frameworks.tensorflow.markers.insertion import Machine, insert_markers
 from layerclock._frameworks.tensorflow.markers.library import FunctionLibrary
 from layerclock._frameworks.tensorflow.markers.names import in_original_names
@@ -46,9 +46,8 @@ SEEDED_OPS_RESTART = (
     "last, or use keras.random."
 )
 
-_BATCH_LOST = (
-    "XLA refused the markers of a step whose batch had been fetched. That batch is skipped."
-)
+_NO_EFFECT = "Training is not affected."
+_BATCH_LOST = "The batch that it had fetched by then is skipped."
 
 
 def install(undo: ExitStack) -> None:
@@ -84,9 +83,10 @@ class _Call(NamedTuple):
 def _call_as_step(call: _Call) -> Any:
     """In the user's own loop, `every` counts the calls of a function that calls the model."""
     _, function, _, traced, tracker = call
-    starting = [s for s in traced.called if id(s.model()) in traced.started]
     mode = "train" if traced.has_backward else mode_by_tape()
-    with sampling.Sample(tracker, scope := Scope(Kind.UNTIMED), starting, function.name, mode):
+    with sampling.Sample(
+        tracker, scope := Scope(Kind.UNTIMED), traced.started, function.name, mode
+    ):
         outputs = _call(call, (*tracker.group.stack, scope))
     if traced.has_backward:
         sampling.passed_backward(tracker)
@@ -117,10 +117,8 @@ def _call(call: _Call, stack: Stack) -> Any:
     except BaseException as error:
         refused = isinstance(error, tf.errors.OpError) and not (marked.has_run or off)
         fired = _markers_fired(first_record, tracker.thread_id) if refused else set()
-        if refused and fired == {"graph"} and _only_fetched_a_batch(error, stack):
-            for session in marked.sessions:
-                session.complain(_BATCH_LOST)
-        elif not refused or fired:
+        lost_batch = refused and fired == {"graph"} and _only_fetched_a_batch(error, stack)
+        if not (lost_batch or (refused and not fired)):
             _abort_steps_begun_in(marked, tracker)
             raise
         refusal = error
@@ -131,7 +129,7 @@ def _call(call: _Call, stack: Stack) -> Any:
 
     # Nothing has run yet. If the original fails too, the fault is the user's, and so is the error.
     outputs = original(function, *tensors)
-    _give_up(marked, refusal)
+    _give_up(marked, refusal, _BATCH_LOST if lost_batch else _NO_EFFECT)
     return outputs
 
 
@@ -173,13 +171,13 @@ def _mark(
 ) -> MarkedFunction:
     try:
         machine = Machine(has_gpu=bool(marked.homes), expects_gpu=any(marked.homes.values()))
-        definitions = insert_markers(
-            FunctionLibrary(function), function.name.decode(), stack, machine, marked.on_host
-        )
+        library, name = FunctionLibrary(function), function.name.decode()
+        definitions = insert_markers(library, name, stack, machine, marked.on_host)
         if machine.has_gpu:
             nodes = (node for each in definitions for node in each.node_def)
             gpus.name_streams({node.device for node in nodes if node.op == op_library.MARKER})
         marked.functions = [private_tf.register(each, function) for each in definitions]
+        preflight.check(library, definitions)
     except Exception as error:
         _give_up(marked, error)
     if marked.functions:
@@ -213,11 +211,11 @@ def _abort_steps_begun_in(marked: MarkedFunction, tracker: EagerTracker) -> None
             replica.journal.signal(Signal.ABORT, tracker.thread_id)
 
 
-def _give_up(marked: MarkedFunction, error: BaseException) -> None:
+def _give_up(marked: MarkedFunction, error: BaseException, effect: str = _NO_EFFECT) -> None:
     marked.functions = ()
     log.debug("layerclock: a function could not be marked", exc_info=error)
     for session in marked.sessions:
         session.complain(
             "A compiled function runs without markers, so the layers in it are not timed. "
-            f"Training is not affected. The cause was {type(error).__name__}: {gist(error)}"
+            f"{effect} The cause was {type(error).__name__}: {gist(error)}"
         )

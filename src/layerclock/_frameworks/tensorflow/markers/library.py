@@ -57,7 +57,10 @@ def flag(proto: Any, name: str, default: bool = False) -> bool:
 class FunctionLibrary:
     def __init__(self, function: Any) -> None:
         self._top: str = function.name.decode()
-        self._graphs = dict(private_tf.with_callees(function))
+        self._graphs = {
+            each.name.decode(): private_tf.traced_graph(each)
+            for each in private_tf.with_callees(function)
+        }
         self.definition = cache(private_tf.function_def)
         self.constant_arguments: dict[str, set[int]] = {}  # a cache, for `analysis`
 

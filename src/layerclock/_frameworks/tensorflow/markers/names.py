@@ -12,6 +12,10 @@ def name_of_copy(function: str) -> str:
     return f"{function}_layerclock_{next(_copies)}"
 
 
+def name_of_original(copy: str) -> str:
+    return copy.rpartition("_layerclock_")[0]
+
+
 def prefix_of_inlined(call: str, function: str) -> str:
     return f"{call}/{re.sub(r'[^A-Za-z0-9_]', '_', function)}/inlined/"
 

@@ -76,7 +76,7 @@ def _cut(
         segments[-1].stamps += chain(*stamps.values())
         segments[-1].positions = new
         if enters and (scope := stack[-1]).subject:
-            note_output(new, scope.subject(), scope.output_shape)
+            note_output(new, scope.subject(), scope.output_shape, scope.returns_input)
 
     if starts_with_data:
         move((*context, Scope(Kind.PHASE, phase="data")))
@@ -127,9 +127,13 @@ def _imports(
 def _reached(flow: Dataflow, analysis: Analysis) -> list[Boundary]:
     """A call happened if it did work or a result of it is used, or the same holds for a callee."""
     used = {w for w in flow.boundaries if not analysis.live_values.isdisjoint(w.results)}
-    stacks = {node.stack for node in analysis.working} | {boundary.stack for boundary in used}
+    items: list[Node | Boundary] = [*analysis.working, *used]
+    # In order, since a shared layer is listed under the first caller with which it is located.
+    stacks = {item.stack: None for item in sorted(items, key=lambda item: item.order)}
     scopes = {scope for stack in stacks for scope in stack}
-    # A step begins with the model's call, even if only that call's gradient is ever needed.
-    models = {f.serial for f in scopes if f.subject and id(f.subject()) in sessions}
-    scopes |= {w.stack[-1] for w in flow.boundaries if w.enters and w.stack[-1].serial in models}
+    # A step begins with a call from outside, even if only that call's gradient is ever needed.
+    models = {scope.serial for scope in scopes if scope.subject and id(scope.subject()) in sessions}
+    owners = (at.owner for stack in stacks for at in locate(stack).values())
+    begun = models | {owner.serial for owner in owners if owner and owner.kind is Kind.LAYER}
+    scopes |= {w.stack[-1] for w in flow.boundaries if w.enters and w.stack[-1].serial in begun}
     return [w for w in flow.boundaries if w in used or (w.enters and w.stack[-1] in scopes)]

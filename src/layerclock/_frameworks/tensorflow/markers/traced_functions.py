@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -17,6 +16,7 @@ from layerclock._frameworks.tensorflow.markers.dataflow import size_of
 from layerclock._frameworks.tensorflow.markers.gpu_graphs import is_copied
 from layerclock._frameworks.tensorflow.markers.library import FunctionLibrary, flag
 from layerclock._frameworks.tensorflow.session import TensorFlowSession, sessions
+from layerclock._locks import new_lock
 from layerclock._model.records import Signal
 from layerclock._runtime.registry import guarded
 from layerclock._runtime.scopes import Kind
@@ -36,7 +36,7 @@ class TracedFunction:
     """It does not keep the function alive."""
 
     by_graph: ClassVar[MutableMapping[Any, dict[bytes, TracedFunction]]] = WeakKeyDictionary()
-    marking: ClassVar = threading.RLock()  # held while a copy is made
+    marking: ClassVar = new_lock()  # held while a copy is made
 
     def __init__(self, function: Any) -> None:
         library = FunctionLibrary(function)
@@ -44,13 +44,15 @@ class TracedFunction:
         self.has_labels = bool(scopes)
         self.has_backward = any(scope.backward for scope in scopes)
         self.has_seeded_ops = self.has_labels and library.has_seeded_ops()
-        self.layers = {id(scope.subject()) for scope in scopes if scope.subject}  # all it calls
-        self.started = {  # those whose forward pass it holds
-            id(scope.subject())
-            for scope in scopes
-            if scope.subject and scope.kind is Kind.LAYER
-            if not (scope.backward or scope.recomputed)
-        }
+        calls = [scope for scope in scopes if scope.subject]
+        self._called = [
+            scope.subject for scope in calls
+        ]  # all its layers, models and regions' models
+        self._started = [  # the layers whose forward pass it holds
+            scope.subject
+            for scope in calls
+            if scope.kind is Kind.LAYER and not (scope.backward or scope.recomputed)
+        ]
         definition = library.definition(function.name.decode())
         self.is_compiled = flag(definition, "_XlaMustCompile")
         self.batch_arguments = [  # those that would be copied to a GPU
@@ -60,7 +62,14 @@ class TracedFunction:
         ]
         self.copies: dict[Hashable, MarkedFunction] = {}
         self.called: tuple[TensorFlowSession, ...] = ()
+        self.started: tuple[TensorFlowSession, ...] = ()  # of those, with a forward pass in it
         self.checked = -1  # the `changes` of the registry when `called` was worked out
+
+    def find_sessions(self) -> None:
+        self.checked = sessions.changes
+        self.called, self.started = _holding(self._called), _holding(self._started)
+        for session in self.called:
+            session.traced_functions.add(self)
 
     def add_copy(self, key: Hashable, marked: MarkedFunction) -> None:
         self.copies[key] = marked
@@ -69,9 +78,14 @@ class TracedFunction:
 
     def forget(self, session: TensorFlowSession) -> None:
         """Free the copies that were marked for it."""
-        copies, self.called = list(self.copies.items()), ()
+        copies, self.called, self.started = list(self.copies.items()), (), ()
         self.copies = {key: marked for key, marked in copies if session not in marked.sessions}
         self.checked = -1
+
+
+def _holding(references: Sequence[Any]) -> tuple[TensorFlowSession, ...]:
+    layers = [layer for each in references if (layer := each()) is not None]
+    return tuple(s for s in list(sessions.values()) if any(map(s.tree.includes, layers)))
 
 
 @guarded
@@ -90,10 +104,7 @@ def traced_function_of(
         for replica in (*tracker.positions, *(session.replicas[0] for session in untimed)):
             replica.journal.signal(Signal.WARM_UP)  # it has most likely just been traced
     if traced.checked != sessions.changes:
-        traced.checked = sessions.changes
-        traced.called = tuple(s for model, s in list(sessions.items()) if model in traced.layers)
-        for session in traced.called:
-            session.traced_functions.add(traced)
+        traced.find_sessions()
         if not any(at.attribution.payer.layers for at in tracker.positions.values()):
             _complain_if_stale(graph, tensors, traced)  # else a row has its time
     return traced if traced.has_labels else None
@@ -105,7 +116,7 @@ def _complain_if_stale(graph: Any, tensors: Sequence[Any], traced: TracedFunctio
     for session in list(sessions.values()) if handles else ():
         if (
             any(private_tf.tensor_id(each) < session.trace_count for each in graph.inputs)
-            and traced.layers.isdisjoint(map(id, session.tree.members()))
+            and session not in traced.called
             and not handles.isdisjoint(
                 map(id, private_tf.handles_of(anatomy.weights_of(session.model())))
             )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,10 +12,11 @@ import tensorflow as tf
 from layerclock import _core
 from layerclock._errors import LayerclockError, gist
 from layerclock._frameworks.tensorflow.op import op_cache
+from layerclock._locks import new_lock
 
 MARKER = "LayerclockMark"
 
-_loading = threading.Lock()
+_loading = new_lock()
 
 
 def load() -> Any:

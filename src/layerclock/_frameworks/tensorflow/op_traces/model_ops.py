@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from layerclock._analysis.costs import with_descendants
 from layerclock._analysis.op_times import assign
 from layerclock._errors import LayerclockError, UnknownNameError
 from layerclock._frameworks.keras.library import libraries
@@ -54,11 +55,8 @@ def _listed(profile: Profile, space: Any, run: IsolatedRun, wanted: str | None) 
     series = journal.snapshot().best(profile.mode)
     assert series is not None
     numbers = {path: number for number, path in run.session.tree.timed_paths().items()}
-    rows = {
-        numbers[row.path]: row
-        for row in profile.layers
-        if wanted is None or f"{row.path}/".startswith(f"{wanted}/")
-    }
+    listed = with_descendants(profile.layers, wanted or "")
+    rows = {numbers[row.path]: row for row in profile.layers if row.path in listed}
     runs = op_trace.runs_in(space, series.on_gpu)
     return Ops(tuple(assign(runs, series.shown.latest, journal.payers, rows)), profile)
 

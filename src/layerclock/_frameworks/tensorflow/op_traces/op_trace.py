@@ -29,6 +29,7 @@ _EVERY_OP = 3  # below this level the profiler skips the ops that it thinks chea
 # These only hand a tensor on. Markers do not hold them, so they may run in any layer's time.
 _NO_WORK = {MARKER, "Const", "Identity", "IdentityN", "NoOp", "ReadVariableOp", "_Arg", "_Retval"}
 _NO_WORK |= {"Shape", "VariableShape", "_Recv", "_Send", "_HostRecv", "_HostSend", "_DeviceRetval"}
+_LEAST_COPY = 20_000  # nanoseconds. A read that takes longer has copied its variable.
 _ENCLOSING_HLO = ("while", "conditional", "call")
 _PLUMBING_HLO = ("parameter", "constant", "bitcast", "broadcast", "tuple", "get-tuple-element")
 
@@ -93,6 +94,7 @@ def runs_in(space: Any, on_gpu: bool) -> list[OpRun]:
         )
         for run in runs
         if run.type not in _NO_WORK
+        or (run.type == "ReadVariableOp" and run.end - run.start > _LEAST_COPY)
         for offset in [shift(run.start)]
     ]
 

@@ -174,8 +174,9 @@ class ProfileCallback(_Unsaved):
         """A step starts with the wait for its batch."""
         self._end_step(failed=True)
         if self._loop and (session := self._session()):
-            self._run = thread.tracker.begin(Scope(Kind.RUN, session.model, self._mode), [session])
-            OpenScope(thread.tracker, Scope(Kind.STEP, session.model))
+            run = Scope(Kind.RUN, session.model, self._mode)
+            self._run = thread.tracker.begin(run, [session]).open()
+            OpenScope(thread.tracker, Scope(Kind.STEP, session.model)).open()
             self._move("data")
 
     def _end_step(self, failed: bool) -> None:
@@ -201,7 +202,8 @@ class ProfileCallback(_Unsaved):
         if self._phase is not None:
             self._phase.close()
         is_open = self._run in thread.tracker.open_scopes and phase != "other"
-        self._phase = OpenScope(thread.tracker, Scope(Kind.PHASE, phase=phase)) if is_open else None
+        scope = Scope(Kind.PHASE, phase=phase)
+        self._phase = OpenScope(thread.tracker, scope).open() if is_open else None
 
 
 class _Early(_Unsaved):
