@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import layerclock
+from layerclock._analysis import steps as cutting
 from layerclock._analysis.collector import collector
 from layerclock._frameworks.torch.session import sessions
 
@@ -251,3 +252,30 @@ def test_the_gpu_benchmark_passes_and_would_notice_a_wait(problems_in_part, monk
     assert problems_in_part("torch_planted") == []
     monkeypatch.setattr(collector, "collect_if_due", torch.cuda.synchronize)
     assert problems_in_part("torch_planted") == ["PyTorch, waiting: synchronisation was added"]
+
+
+def test_a_step_that_is_read_in_breaks_keeps_its_figures(monkeypatch):
+    monkeypatch.setattr(collector, "read_every", 2)
+    monkeypatch.setattr(cutting, "MAX_STEP_RECORDS", 4)
+    profile = train(layerclock.instrument(dense_model()))
+    assert (milliseconds(profile), profile.dropped, profile.events) == (PRODUCTS, 0, ())
+
+
+def test_layers_that_are_called_from_outside_are_timed_on_the_gpu():
+    model, x = layerclock.instrument(dense_model()), X.to(0)
+    for _ in range(3):
+        model.forward(x).sum().backward()
+    assert milliseconds(layerclock.report(model)) == PRODUCTS
+
+
+def test_an_optimizer_in_a_gradient_hook_is_no_layers():
+    class Multiplying(torch.optim.Optimizer):
+        def step(self):
+            weight.detach() @ weight.detach()
+
+    model = layerclock.instrument(dense_model())
+    optimizer = Multiplying([weight := model.head.weight], {})
+    weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    profile = train(model)
+    assert milliseconds(profile) == PRODUCTS
+    assert profile.phases.optimizer.median == pytest.approx(1e-3, rel=1e-3)

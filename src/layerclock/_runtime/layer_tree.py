@@ -19,6 +19,7 @@ from layerclock._runtime.selection import Selection
 # A layer that is made anew in each call may get a new name each time. Once a parent has lost this
 # many paths, such layers share a row.
 _MOST_REMOVED = 64
+_SLOW_SEARCH = 1e-3  # seconds
 
 
 class Anatomy(Protocol):
@@ -44,6 +45,7 @@ class LayerTree:
         self._by_id: dict[int, LayerNode] = {}
         self._regions: dict[tuple[LayerNode, str], LayerNode] = {}
         self._outsiders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._next_search = 0.0
         self._bind(self.root, model)
         self.refresh()
 
@@ -78,11 +80,16 @@ class LayerTree:
         """For a call from outside. Most are of other models' layers, so those are remembered."""
         if self.node_of(layer):
             return True
-        if self._outsiders.get(id(layer)) is layer:
+        if self._outsiders.get(id(layer)) is layer or time.perf_counter() < self._next_search:
             return False
-        if self._search(layer, self.root) is None:
-            self._outsiders[id(layer)] = layer
-        return self.node_of(layer) is not None
+        start = time.perf_counter()
+        if self._search(layer, self.root):
+            return True
+        # Another large model would otherwise have this one searched once for each of its layers.
+        if (seconds := time.perf_counter() - start) > _SLOW_SEARCH:
+            self._next_search = start + 10 * seconds
+        self._outsiders[id(layer)] = layer
+        return False
 
     def explain(self, layer: Any, caveat: str) -> None:
         if node := self.node_of(layer):

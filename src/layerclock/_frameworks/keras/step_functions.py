@@ -37,6 +37,8 @@ def renew(model: Any) -> list[Function]:
 
     Dropping them would not do, since a `fit` may be under way. Tracing stays lazy.
     """
+    if getattr(model, "generate_function", None):  # KerasHub makes it again when it is needed
+        model.generate_function = None
     cached = _cached(model)
     for mode, function in cached.items():
         if hasattr(made := _remake(model, mode), "layerclock_replaced"):

@@ -57,4 +57,4 @@ def caveat_for(node: LayerNode) -> str | None:
         return "lies in a module that is timed as a whole"
     if private_torch.graphs_compiled():
         return "did not run, or ran under torch.compile, where its time goes to its caller"
-    return "is never called: any work with its weights is in its parent's time"
+    return "is never called: any work with its weights goes to the layer that does it"
