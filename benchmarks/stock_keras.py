@@ -12,6 +12,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 import layerclock
 
@@ -42,19 +43,26 @@ EXTRA: dict[str, Callable[[], dict[str, Any]]] = {
     "CategoryEncoding": lambda: {"num_tokens": 4, "output_mode": "one_hot"},
     "Discretization": lambda: {"bin_boundaries": [0.0]},
     "IntegerLookup": lambda: {"vocabulary": [1, 2]},
+    "StringLookup": lambda: {"vocabulary": ["a", "b"]},
+    "TextVectorization": lambda: {"vocabulary": ["a", "b"], "output_sequence_length": 2},
+    "StackedRNNCells": lambda: {"cells": [keras.layers.GRUCell(2)]},
     "Dot": lambda: {"axes": 1},
     "GroupNormalization": lambda: {"groups": 1},
     "RandomPosterization": lambda: {"factor": 4},
     "STFTSpectrogram": lambda: {"frame_length": 2, "frame_step": 1, "fft_length": 2},
     "MelSpectrogram": lambda: {"fft_length": 4, "sequence_stride": 2, "num_mel_bins": 2},
 }
-SHAPES = [(6, 6, 3), (6, 3), (6,), (4, 4, 4, 3), (2, 4, 4, 4, 3)]
+SHAPES = [(6, 6, 3), (6, 3), (6,), (6, 1), (4, 4, 4, 3), (2, 4, 4, 4, 3)]
 CALLS: list[Callable[[Any, Any], Any]] = [
     lambda layer, x: layer(x),
     lambda layer, x: layer([x, x]),
     lambda layer, x: layer(x, x),
+    lambda layer, x: keras.layers.RNN(layer)(x),
+    lambda layer, x: layer([keras.ops.cast(x[:, :1], "int32")] * 2),
+    lambda layer, x: layer(keras.layers.Lambda(tf.strings.as_string, (1,))(x[:, :1])),
     lambda layer, x: layer(x, [x[:, :2]] * len(keras.tree.flatten(layer.state_size)))[0],
 ]
+UNSTABLE = "its weights hang on rounding: untouched, they differ between graph mode and XLA too"
 Case = Callable[[], tuple[Any, dict[str, Any], Any]]  # a model, what to compile it with, labels
 
 
@@ -112,6 +120,11 @@ def train(case: Case, execution: str, prepare: Callable[[Any], Any]) -> Any:
     return model
 
 
+def same_weights(model: Any, twin: Any) -> bool:
+    pairs = zip(model.get_weights(), twin.get_weights(), strict=True)
+    return all(np.allclose(*pair, rtol=1e-3, atol=1e-5, equal_nan=True) for pair in pairs)
+
+
 def fault_in(cases: Iterator[Case], execution: str) -> str | None:
     """None if it is timed and unchanged, and empty if it does not run untouched either."""
     for case in cases:
@@ -123,8 +136,9 @@ def fault_in(cases: Iterator[Case], execution: str) -> str | None:
             model = train(case, execution, layerclock.instrument)
             profile = layerclock.report(model)
             layerclock.remove(model)
-            for ours, theirs in zip(model.get_weights(), twin.get_weights(), strict=True):
-                np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5)
+            if not same_weights(model, twin):
+                other = train(case, "graph" if execution == "xla" else "xla", lambda model: model)
+                return "the weights differ" if same_weights(other, twin) else UNSTABLE
         except Exception as error:
             return " ".join(str(error).split())[:300]
         is_timed = profile["first"].forward and profile["last"].backward
@@ -152,7 +166,7 @@ def main(executions: list[str]) -> bool:
         good = sum(fault is None for fault in faults.values())
         print(f"{execution}: {good} of {len(faults) - len(skipped)} are timed and train the same.")
         print(f"These did not run untouched: {', '.join(skipped)}", flush=True)
-        passed &= good + len(skipped) == len(faults)
+        passed &= set(faults.values()) <= {None, "", UNSTABLE}
     return passed
 
 

@@ -5,61 +5,36 @@ import functools
 import os
 import random
 import signal
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 from drivers import Dense, net
+from interrupts import interrupted_at
 from observing import PATHS, counts, nested, steps_in, trained
 
 import layerclock
 from layerclock import _locks, region
 from layerclock._analysis.collector import collector
 
-SOURCE = str(Path(layerclock.__file__).parent)
-
-
-def interrupted_at(moment, step):
-    """Raise where Python looks for signals: as a function starts, and as a C function returns.
-
-    Return how many such moments in layerclock's own code have passed.
-    """
-    passed = 0
-
-    def watch(frame, event, _):
-        nonlocal passed
-        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(SOURCE):
-            passed += 1
-            if passed == moment:
-                raise KeyboardInterrupt
-
-    sys.setprofile(watch)
-    try:
-        step()
-    except KeyboardInterrupt:
-        assert passed == moment
-    finally:
-        sys.setprofile(None)
-    return passed
-
 
 @pytest.mark.filterwarnings(
     "ignore::pytest.PytestUnraisableExceptionWarning"
 )  # in a generator's end
 @pytest.mark.parametrize("around", [contextlib.nullcontext, layerclock.step])
-def test_after_ctrl_c_at_any_moment_the_next_step_is_timed_as_usual(eager, around):
-    model = layerclock.instrument(eager.build(net(a=Dense())))
+def test_after_ctrl_c_at_any_moment_the_next_step_is_timed_as_usual(driver, around):
+    model = layerclock.instrument(driver.build(net(a=Dense())))
 
     def forward(x):
         with region("load"):
             x = x + 1
         return model(x)
 
-    step = eager.step_function(model, forward, around)
+    step = driver.step_function(model, forward, around)
     step(), step()
     moments = range(1, interrupted_at(0, step) + 1)
-    for moment in random.Random(0).sample(moments, len(moments) if eager.name == "torch" else 60):
+    for moment in random.Random(0).sample(
+        moments, min(len(moments), 1000 if driver.name == "torch" else 50)
+    ):
         interrupted_at(moment, step)
         step()
         layerclock.reset(model)

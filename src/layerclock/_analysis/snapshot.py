@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from layerclock._analysis.collector import collector
 from layerclock._analysis.history import History, Series
 from layerclock._analysis.journal import Journal
 from layerclock._analysis.merging import straggler_of
+from layerclock._analysis.notes import regions_without_rows, row_note, series_notes
 from layerclock._analysis.overhead import Overhead
 from layerclock._analysis.spans import nested_spans
 from layerclock._analysis.totals import LEAD, Figure, Totals
@@ -79,8 +79,8 @@ def take_snapshot(
             for layer in _execution_order(layers, totals)
             if layer.number in totals.first_seen or not (layer.removed or layer.type == REGION)
         ]
-        remarks = [*_series_notes(series, history, bool(layers)), *history.dropped.notes()]
-        remarks += _regions_without_rows(layers, history, journal)
+        remarks = [*series_notes(series, history, bool(layers)), *history.dropped.notes()]
+        remarks += regions_without_rows(layers, history, journal)
         return Profile(
             model=model,
             mode=mode,
@@ -152,43 +152,6 @@ def _choose(
     return mode or ran[0]
 
 
-def _series_notes(series: Series, history: History, has_layers: bool) -> Iterator[str]:
-    totals = series.shown
-    if not series.timed.steps:
-        yield (
-            "Every step was warm-up, so these times may include tracing and compiling. "
-            "Run more steps."
-        )
-    if has_layers and not any(figure.kind == "layer" for figure in totals.statistics.columns):
-        yield "The model ran in these steps, but none of its timed layers was seen to."
-    if series.calls_parts:
-        yield (
-            "Layers were called from outside the model. Such calls make one step, with any call of "
-            "the model beside them, until one of them is repeated or a backward pass has run."
-        )
-    shapes = [count for shape, count in totals.batch_shapes.items() if shape is not None]
-    if shapes and max(shapes) <= sum(shapes) / 2:
-        yield f"These steps had {len(shapes)} batch shapes, so their times vary."
-    for other in history.series.values():
-        if other.mode == series.mode and other is not series:
-            steps = other.timed.steps + other.warm_up.steps
-            device = f" on the {'GPU' if other.on_gpu else 'CPU'}" * (other.on_gpu != series.on_gpu)
-            yield f"Steps that ran in {other.execution} mode{device} ({steps:,}) are not included."
-
-
-def _regions_without_rows(
-    layers: Sequence[LayerFacts], history: History, journal: Journal
-) -> Iterator[str]:
-    ran = {n for code in history.dropped.region_payers for n in journal.payers[code].layers}
-    shown = {n for series in history.series.values() for n in series.shown.first_seen}
-    for layer in layers:
-        if layer.type == REGION and layer.number in ran - shown:
-            yield (
-                f"The region {layer.path!r} ran outside the timed steps, so it has no row. Put it "
-                "in `with layerclock.step():`, with a call of the model."
-            )
-
-
 def _execution_order(layers: Sequence[LayerFacts], totals: Totals) -> Iterator[LayerFacts]:
     """Parents first, siblings as they first ran, and those that never ran last."""
     children: dict[int | None, list[LayerFacts]] = {}
@@ -205,26 +168,6 @@ def _execution_order(layers: Sequence[LayerFacts], totals: Totals) -> Iterator[L
             yield from below(layer.number)
 
     return below(None)
-
-
-def _note(layer: LayerFacts, series: Series, forward: bool, backward: bool) -> str | None:
-    if layer.removed:
-        return "is no longer in the model: these are its earlier times"
-    if series.shown.first_seen.get(layer.number, math.inf) < layer.replaced_at:
-        return "was replaced, and these times include the earlier layer's: reset() drops those"
-    if layer.caveat or layer.type == REGION:
-        return layer.caveat
-    if backward and not forward:
-        return "its output is unused, so only its gradient is computed"
-    if not forward:
-        return "did not run: not called" + ", or its output is unused" * (
-            series.execution != "eager"
-        )
-    if not series.shown.calls[layer.number]:
-        return "not called itself: these are its children's times"
-    if not backward and series.mode == "train" and layer.returns_input:
-        return "returns its input, so it has no backward pass"
-    return "no gradient is computed for it" if not backward and series.mode == "train" else None
 
 
 def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) -> Row:
@@ -246,6 +189,6 @@ def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) ->
         output_shape=layer.output_shape,
         calls=calls / forward.count if forward else 0.0,
         clock=_clock(on_gpu if forward else series.on_gpu),
-        note=_note(layer, series, bool(forward), bool(backward)),
+        note=row_note(layer, series, bool(forward), bool(backward)),
         **times,
     )

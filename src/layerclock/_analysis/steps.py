@@ -102,6 +102,9 @@ class StepCutter:
         self.forget_waiting()
 
     def forget_waiting(self) -> None:
+        """Forget the steps that have ended, and have not been given out."""
+        for thread in self._threads.values():
+            thread.ended = None
         self._calls.clear()
         self._waiting.clear()
         self._waiting_size = 0

@@ -2,11 +2,13 @@
 
 import sys
 import threading
+from functools import partial
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from interrupts import interrupted_at
 from support import COMPILE, X, Y, fit, nested_model, same_as_twin, steps
 
 import layerclock
@@ -277,3 +279,21 @@ def test_a_step_does_not_wait_for_another_threads_report(monkeypatch):
         training.join(timeout=60)
         assert not training.is_alive()
     assert layerclock.report(model)["head"].forward.count == 1
+
+
+@pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnraisableExceptionWarning"
+)  # as a generator ends
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_after_ctrl_c_at_any_moment_of_a_compiled_step_the_next_is_timed(steps_per_execution):
+    model = layerclock.instrument(nested_model(steps_per_execution=steps_per_execution))
+    fit(model)
+    step = partial(model.train_function, iter(tf.data.Dataset.from_tensors((X, Y)).repeat()))
+    step()
+    for moment in range(1, interrupted_at(0, step) + 1):
+        interrupted_at(moment, step)
+        layerclock.reset(model)
+        step()
+        profile = layerclock.report(model)
+        assert (profile.step.count, profile["head"].calls) == (steps_per_execution, 1), moment
+        assert profile.notes == ()
