@@ -48,7 +48,7 @@ def _hook_constructor(undo: ExitStack) -> None:
 
     def construct(original: Function, module: Any, /, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
-        if anatomy.is_plain_module(module):
+        if not hasattr(type(module), "call"):  # else it is a layer of tf_keras
             _hook_call_of(module)
 
     patch(undo, tf.Module, "__init__", construct)
