@@ -141,8 +141,10 @@ def cause_of_no_step(model):
 
 def test_no_step_has_the_cause_that_was_seen(eager):
     model = layerclock.instrument(eager.build(nested()))
-    assert cause_of_no_step(model).endswith("first.")
-    assert "compile" not in cause_of_no_step(model) and "traced" not in cause_of_no_step(model)
+    assert "first." in cause_of_no_step(model)
+    assert "torch.compile" not in cause_of_no_step(model) and "traced" not in cause_of_no_step(
+        model
+    )
     with region("load"):
         pass
     assert cause_of_no_step(model).startswith("Only regions have run")

@@ -56,5 +56,5 @@ def caveat_for(node: LayerNode) -> str | None:
     if any(whole_because(above.layer()) for above in node.ancestors()):
         return "lies in a module that is timed as a whole"
     if private_torch.graphs_compiled():
-        return "did not run, or ran under torch.compile, where its time goes to its caller"
+        return "is never called, or runs under torch.compile, where its time goes to its caller"
     return "is never called: any work with its weights goes to the layer that does it"

@@ -39,11 +39,8 @@ class TorchSession(Session):
             )
         if private_torch.graphs_compiled() > self._graphs_compiled:
             return COMPILED
-        if "concrete.ml" in sys.modules:
-            return (
-                "Call it, or for FHE run what compile_torch_model makes of it after instrument()."
-            )
-        return super().advice()
+        for_fhe = " For FHE, run what compile_torch_model makes of it after instrument()."
+        return super().advice() + for_fhe * ("concrete.ml" in sys.modules)
 
 
 sessions: Registry[TorchSession] = Registry("PyTorch")
