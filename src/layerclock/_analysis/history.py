@@ -116,6 +116,6 @@ class History:
         warm_up = step.warm_up or (pattern.execution == "eager" and key not in self._started)
         self._started.add(key)
         series = self.series[key]
-        series.of_calls = step.is_call
-        series.calls_parts |= bool(step.parts)
+        series.of_calls = bool(step.called)
+        series.calls_parts |= bool(step.called - {None})
         return series.warm_up if warm_up else series.timed

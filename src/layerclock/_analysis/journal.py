@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import replace
 
 from layerclock import _core
 from layerclock._analysis.batches import Batches
 from layerclock._analysis.collector import collector
-from layerclock._analysis.dropped import Dropped
 from layerclock._analysis.history import History
 from layerclock._analysis.intervals import Records, select
 from layerclock._analysis.lifecycle_recorder import LifecycleRecorder
@@ -29,8 +27,8 @@ class Journal:
         self._numbering = new_lock()  # not the collector's, which a report holds for long
         self.start = 0  # the position before which records do not count
         self._patterns = StepPatterns(self.payers)
-        self.cutter = StepCutter()
         self._history = History()
+        self.cutter = StepCutter(self._history.dropped)
         self.stopwatch = self._history.stopwatch
         self.warm_ups = 0  # those that Python has signalled
         self.channel = 0  # its number in the records, which the collector hands out
@@ -56,13 +54,8 @@ class Journal:
         with collector.lock:
             history = copy.deepcopy(self._history)
             history.add(self.cutter.waiting(), self._patterns, self.lifecycle)
-            history.dropped = replace(
-                copy.deepcopy(self.cutter.dropped),
-                spoilt=history.dropped.spoilt,
-                steps=history.dropped.steps,
-                under_way=self.cutter.under_way,
-                stuck_seconds=collector.stuck_seconds if unreached else None,
-            )
+            history.dropped.under_way = self.cutter.under_way
+            history.dropped.stuck_seconds = collector.stuck_seconds if unreached else None
             return history
 
     def clear(self) -> None:
@@ -77,7 +70,7 @@ class Journal:
             if unreached:  # they must not turn up once the GPU goes on
                 self.start = _core.position()
                 self.cutter.lose(0)
-            self.cutter.dropped = Dropped()
+            self.cutter.dropped = self._history.dropped
 
     def take(self, records: Records, lost: int) -> None:
         """Read this model's records among `records`, which follow a gap of `lost` records."""

@@ -21,7 +21,7 @@ def series_notes(series: Series, history: History, has_layers: bool) -> Iterator
             "Every step was warm-up, so these times may include tracing and compiling. "
             "Run more steps."
         )
-    if has_layers and not any(figure.kind == "layer" for figure in totals.statistics.columns):
+    if has_layers and not totals.first_seen:
         yield "The model ran in these steps, but none of its timed layers was seen to."
     if series.calls_parts:
         yield (
@@ -44,7 +44,7 @@ def regions_without_rows(
     ran = {n for code in history.dropped.region_payers for n in journal.payers[code].layers}
     shown = {n for series in history.series.values() for n in series.shown.first_seen}
     for layer in layers:
-        if layer.type == REGION and layer.number in ran - shown:
+        if layer.type == REGION and layer.number in ran and layer.number not in shown:
             yield (
                 f"The region {layer.path!r} ran outside the timed steps, so it has no row. Put it "
                 "in `with layerclock.step():`, with a call of the model."

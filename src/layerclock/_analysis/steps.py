@@ -39,9 +39,8 @@ class Step:
     size: int = 0  # of the pieces
     sums: list[Intervals] = field(default_factory=list)  # of the earlier pieces of a long step
     warm_up: bool = False
-    is_call: bool = False  # just a call of the model and its backward pass
-    calls_model: bool = False
-    parts: set[int] = field(default_factory=set)  # those that were called from outside the model
+    # If it is made of calls and their backward pass: each part that was called, None for the model.
+    called: set[int | None] = field(default_factory=set)
     resumed: Counter[tuple[int, int]] = field(default_factory=Counter)  # by call
     past_forward: bool = False
 
@@ -73,8 +72,8 @@ class _Thread:
 class StepCutter:
     """Takes records in batches of any size, and gives out steps once they are whole."""
 
-    def __init__(self) -> None:
-        self.dropped = Dropped()
+    def __init__(self, dropped: Dropped) -> None:
+        self.dropped = dropped
         self._finished: list[Step] = []
         self._threads: dict[int, _Thread] = {}
         self._calls: dict[tuple[int, int], list[Step]] = {}  # by thread and tag, oldest first
@@ -227,12 +226,11 @@ class StepCutter:
             self._finished += map(self._stop_waiting, list(earlier))
         step = thread.last_call
         is_open = step in self._waiting and not step.past_forward
-        if step and is_open and not (step.calls_model if part is None else part in step.parts):
+        if step and is_open and part not in step.called:
             self._waiting_size -= step.size
         else:
             step = thread.next_step or Step(mode=None)
-        step.is_call, step.calls_model = True, step.calls_model or part is None
-        step.parts |= set() if part is None else {part}
+        step.called.add(part)
         self._calls.setdefault(key, []).append(step)
         self._waiting.setdefault(step, []).append(key)
         return step

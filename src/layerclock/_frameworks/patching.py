@@ -70,6 +70,11 @@ def patch(undo: ExitStack, owner: Any, name: str, hook: Function) -> None:
     made.apply(wrap(made.original, hook, made))
 
 
+def defining_class(kind: type, method: str) -> type | None:
+    """The class to patch, among `kind` and its bases."""
+    return next((each for each in kind.__mro__ if method in vars(each)), None)
+
+
 def patch_all(undo: ExitStack, targets: Iterable[tuple[Any, str]], hook: Function) -> None:
     for owner, name in targets:
         patch(undo, owner, name, hook)

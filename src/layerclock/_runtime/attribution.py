@@ -86,8 +86,10 @@ class Attribution:
         return self._stamp_of(self.payer._replace(starts_call=starts_call, batch_shape=batch_shape))
 
     def _in_node(self, node: LayerNode) -> Attribution:
-        if self.sealed or (node, node.is_leaf) in self._children:
-            return self if self.sealed else self._children[node, node.is_leaf]
+        if self.sealed:
+            return self
+        if known := self._children.get((node, node.is_leaf)):
+            return known
         if self.row is not None and self.row is not self.caller:
             self.row.caveat = "includes the layers that are called in it"
         payer = self.payer

@@ -97,8 +97,7 @@ class Sample:
 
 def is_undecided(session: Session, tracker: ThreadTracker) -> bool:
     """False within a step of the model, as it has been decided whether that is timed."""
-    samples = session.selection.every > 1 or session.paused
-    if not samples or session.stopped or tracker.leaves_out(session):
+    if not session.leaves_steps_out or session.stopped or tracker.leaves_out(session):
         return False
     position = tracker.positions.get(session.replicas[0])
     return position is None or not position.in_step

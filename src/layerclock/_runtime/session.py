@@ -41,6 +41,10 @@ class Session:
         self.paused = False  # its steps run as those that `every` leaves out
         self.stopped = False
 
+    @property
+    def leaves_steps_out(self) -> bool:
+        return self.selection.every > 1 or self.paused
+
     def check_patterns(self) -> None:
         if complaints := self._unmatched_patterns():
             raise UnknownNameError(" ".join(complaints))

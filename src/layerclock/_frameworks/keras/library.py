@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from numbers import Number
 from typing import Any, Protocol
 
-from layerclock._frameworks.patching import Function
+from layerclock._frameworks.patching import Function, defining_class
 from layerclock._frameworks.versions import keras_complaint
 from layerclock._model.records import Phase
 
@@ -46,10 +46,9 @@ class KerasLibrary(Protocol):
         return self.defining("make_train_function")
 
     def defining(self, method: str) -> type:
-        found: list[type] = [each for each in self.module.Model.__mro__ if method in vars(each)]
-        if not found:
+        if (found := defining_class(self.module.Model, method)) is None:
             raise AttributeError(f"{self.module.__name__}.Model has no {method}")
-        return found[0]
+        return found
 
     def definitions(self, base: type, *names: str) -> list[tuple[type, str]]:
         """Where the library's own subclasses of `base` define these methods."""

@@ -67,14 +67,16 @@ def _call_unknown(original: Function, module: Any, args: Any, kwargs: Any) -> An
         return _call_compiled(sessions[id(inner)], original, module, args, kwargs)
     if isinstance(module, DistributedDataParallel) and (session := sessions.get(id(module.module))):
         session.waits_for_ranks = True
-    tracker, scope = thread.tracker, _scope_of(module)
+    tracker = thread.tracker
     if not tracker.positions and (owner := worker_threads.waiting_for(module)) is not None:
         return worker_threads.call(owner, original, module, args, kwargs)
     if holders := _holders_of(module):
         tracker.last_model = tracker.last_model if tracker.positions else holders[0].model
-        inside = tracker.begin(scope, holders, _mode(), tensors.batch_in((args, kwargs)))
+        inside = tracker.begin(
+            _scope_of(module), holders, _mode(), tensors.batch_in((args, kwargs))
+        )
     elif tracker.positions:
-        inside = OpenScope(tracker, scope)
+        inside = OpenScope(tracker, _scope_of(module))
     else:
         return original(module, *args, **kwargs)
     is_loss = isinstance(module, private_torch.Loss)

@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from layerclock._frameworks.patching import Function, patch
+from layerclock._frameworks.patching import Function, defining_class, patch
 from layerclock._frameworks.torch import private_torch
 from layerclock._frameworks.torch.session import sessions
 from layerclock._frameworks.torch.tracker import thread
@@ -59,7 +59,7 @@ def _hook_wrappers(frame: FrameType | None) -> None:
             return
         wrapper = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
         if isinstance(wrapper, Optimizer) and not private_torch.has_step_hooks(wrapper):
-            owner = next(each for each in type(wrapper).__mro__ if "step" in vars(each))
+            owner = defining_class(type(wrapper), "step")
             sessions.install(_hook_class, owner)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from layerclock._frameworks.keras.library import leaves_of
-from layerclock._frameworks.patching import Function, Patch, patch
+from layerclock._frameworks.patching import Function, Patch, defining_class, patch
 from layerclock._frameworks.tensorflow import anatomy, private_tf
 from layerclock._frameworks.tensorflow.hooks.scopes import LayerCall
 from layerclock._frameworks.tensorflow.session import TensorFlowSession, sessions
@@ -37,7 +37,7 @@ def hook_modules_of(session: TensorFlowSession) -> None:
 @guarded
 def _hook_call_of(module: Any) -> Any:
     """Return its `__call__`. One that is a `tf.function` must stay in place, to be saved."""
-    owner = next((each for each in type(module).__mro__ if "__call__" in vars(each)), None)
+    owner = defining_class(type(module), "__call__")
     if inspect.isfunction(method := owner and vars(owner)["__call__"]):
         sessions.install(_hook_class, owner)
     return method

@@ -72,7 +72,7 @@ class Inside:
 
 @guarded
 def _sample(scope: Scope) -> sampling.Sample | None:
-    sampled = any(each.selection.every > 1 or each.paused for each in list(sessions.values()))
+    sampled = any(each.leaves_steps_out for each in list(sessions.values()))
     if not (sampled and private_tf.executing_eagerly()):
         return None
     starting = sessions.holding(scope.subject()) if scope.subject else list(sessions.values())
@@ -128,7 +128,6 @@ def _scope_for(layer: Any, args: Any, kwargs: Any) -> Scope | None:
     tracker = current_tracker()
     session = sessions.get(id(layer))
     is_eager = isinstance(tracker, EagerTracker)
-    is_outermost = all(scope.kind is not Kind.LAYER for scope in tracker.group.stack)
     holders = sessions.holding(layer)
     if isinstance(tracker, EagerTracker) and not (holders or tracker.positions):
         return None
@@ -150,6 +149,7 @@ def _scope_for(layer: Any, args: Any, kwargs: Any) -> Scope | None:
         if isinstance(tracker, EagerTracker) and _reads_batch_eagerly(layer, tracker.group.stack):
             batch_copies.wait_for((args, kwargs), session)
         scope.input_shape = first_shape((args, kwargs))
+    is_outermost = all(scope.kind is not Kind.LAYER for scope in tracker.group.stack)
     if called := session or (holders[0] if holders and is_outermost else None):
         tracker.last_model = eager_tracker().last_model = called.model
         while tracker.early_regions:

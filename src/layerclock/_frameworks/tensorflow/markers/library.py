@@ -20,15 +20,20 @@ class Caller(NamedTuple):
     output_types: str
 
 
+_CALL = Caller("StatefulPartitionedCall", 0, "Tin", "Tout")
+_IF = Caller("If", 1, "Tin", "Tout")
+_CASE = Caller("Case", 1, "Tin", "Tout")
+_WHILE = Caller("While", 0, "T", "T")
+
 CALLERS = {
-    op: caller
-    for stateless, caller in {
-        "PartitionedCall": Caller("StatefulPartitionedCall", 0, "Tin", "Tout"),
-        "StatelessIf": Caller("If", 1, "Tin", "Tout"),
-        "StatelessCase": Caller("Case", 1, "Tin", "Tout"),
-        "StatelessWhile": Caller("While", 0, "T", "T"),
-    }.items()
-    for op in (stateless, caller.stateful_type)
+    "PartitionedCall": _CALL,
+    "StatefulPartitionedCall": _CALL,
+    "StatelessIf": _IF,
+    "If": _IF,
+    "StatelessCase": _CASE,
+    "Case": _CASE,
+    "StatelessWhile": _WHILE,
+    "While": _WHILE,
 }
 
 

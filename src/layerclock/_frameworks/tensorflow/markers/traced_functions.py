@@ -45,9 +45,7 @@ class TracedFunction:
         self.has_backward = any(scope.backward for scope in scopes)
         self.has_seeded_ops = self.has_labels and library.has_seeded_ops()
         calls = [scope for scope in scopes if scope.subject]
-        self._called = [
-            scope.subject for scope in calls
-        ]  # all its layers, models and regions' models
+        self._called = [scope.subject for scope in calls]  # layers, and the models of regions
         self._started = [  # the layers whose forward pass it holds
             scope.subject
             for scope in calls
