@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from layerclock import _core
 from layerclock._analysis import comparing
 from layerclock._export.loading import load
+from layerclock._frameworks import autosave
 from layerclock._frameworks.dispatch import KERAS, TENSORFLOW, active_frameworks, framework_for
 from layerclock._frameworks.watch import Watch
 from layerclock._model.comparison import Comparison
@@ -21,6 +22,7 @@ from layerclock._runtime.selection import Selection
 
 Model = TypeVar("Model")
 Tensors = TypeVar("Tensors")
+Recording: TypeAlias = Profile | str | os.PathLike[str]
 
 
 def instrument(
@@ -29,6 +31,7 @@ def instrument(
     every: int = 1,
     depth: int | None = None,
     only: str | Iterable[str] | None = None,
+    save_to: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Start timing the layers of `model`, and return that same model.
 
@@ -40,8 +43,13 @@ def instrument(
         every: Time one step in this many. The others run untouched.
         depth: Time layers down to this level of nesting; 1 is the model's own layers.
         only: Time just the layers whose path, such as "block/conv", matches a glob pattern.
+        save_to: Keep the profile in this file, such as "profile.json", while training runs.
     """
-    framework_for(model).instrument(model, Selection.parse(every, depth, only))
+    path = None if save_to is None else autosave.checked_path(save_to)
+    session = framework_for(model).instrument(model, Selection.parse(every, depth, only))
+    autosave.close_stopped()
+    if path is not None:
+        autosave.start(session, path)
     return model
 
 
@@ -65,19 +73,30 @@ def reset(model: object) -> None:
 def remove(model: object) -> None:
     """Stop timing `model` and forget what was recorded. Does nothing if it is not instrumented."""
     framework_for(model).remove(model)
+    autosave.close_stopped()
 
 
 def compare(
-    before: Profile | str | os.PathLike[str], after: Profile | str | os.PathLike[str]
+    before: Recording | Iterable[Recording], after: Recording | Iterable[Recording]
 ) -> Comparison:
-    """Say what changed between two profiles, or saved ones, and which changes are only noise."""
-    for given in (before, after):
+    """Say what changed between two profiles, or saved ones, and which changes are only noise.
+
+    Either side may be a list of runs. Several tell a busy machine from a regression far better.
+    """
+    return comparing.compare(_profiles_in(before), _profiles_in(after))
+
+
+def _profiles_in(side: Any) -> list[Profile]:
+    runs = list(side) if isinstance(side, list | tuple | set | Iterator) else [side]
+    if not runs:
+        raise ValueError("compare was given an empty list. Pass at least one run on each side.")
+    for given in runs:
         if not isinstance(given, Profile | str | os.PathLike):
             raise TypeError(
                 f"compare takes profiles or their paths, not a {type(given).__name__}. "
                 "For a model, pass layerclock.report(model)."
             )
-    return comparing.compare(*(p if isinstance(p, Profile) else load(p) for p in (before, after)))
+    return [each if isinstance(each, Profile) else load(each) for each in runs]
 
 
 class profiling:

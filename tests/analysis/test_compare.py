@@ -2,11 +2,17 @@
 
 import dataclasses
 import random
+from pathlib import Path
 
 import pytest
-from noisy_runs import COSTS, run
+from made_up import Script
+from noisy_runs import COSTS, QUIET, on, run, slowed
 
 import layerclock
+
+
+def words(comparison):
+    return " ".join(str(comparison).split())
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -14,7 +20,7 @@ def test_two_runs_of_one_model_are_no_regression(seed):
     load = random.Random(seed).uniform(0.7, 1.45)
     comparison = layerclock.compare(run(seed=seed), run(seed=seed + 100, load=load))
     assert comparison.regressions() == []
-    assert str(comparison).endswith("No change is beyond noise.")
+    assert all(each.within_noise for each in comparison.layers)
 
 
 @pytest.mark.parametrize("load", [0.8, 1.0, 1.3])
@@ -27,7 +33,7 @@ def test_a_slower_pass_is_found_whatever_the_load(load):
     assert b.backward.change == after["b"].backward.median / before["b"].backward.median - 1
     assert "The largest change is in b" in str(comparison)
     assert layerclock.compare(after, before)["b"].verdict == "faster"
-    assert any("Most parts take" in each for each in comparison.warnings) == (load != 1)
+    assert any("took the processor" in each for each in comparison.warnings) == (load != 1)
 
 
 def test_the_verdict_names_a_phase_that_changed_more_than_any_layer():
@@ -38,12 +44,125 @@ def test_the_verdict_names_a_phase_that_changed_more_than_any_layer():
 
 def test_the_gate_has_a_threshold():
     comparison = layerclock.compare(run(), run(COSTS | {"data": 8}))
-    assert [each.name for each in comparison.regressions(0.1)] == ["step", "data"]
+    assert [each.name for each in comparison.regressions(0.1)][:2] == ["step", "data"]
     assert [each.name for each in comparison.regressions(0.5)] == ["data"]
 
 
-def test_a_slow_down_of_everything_counts_beyond_what_load_explains():
-    assert layerclock.compare(run(), run(load=2)).step.verdict == "slower"
+def test_a_slow_down_of_everything_counts_unless_the_machine_explains_it():
+    assert layerclock.compare(run(), run(load=1.3, machine=QUIET)).step.verdict == "slower"
+    assert layerclock.compare(run(), run(load=2, machine=slowed(1.3))).step.verdict == "slower"
+
+
+BUSY = dataclasses.replace(QUIET, waiting=0.5, others=1.0)
+
+
+@pytest.mark.parametrize("machine", [slowed(1.6), BUSY])
+def test_a_worse_machine_leaves_it_undecided(machine):
+    comparison = layerclock.compare(run(), run(load=1.6, machine=machine))
+    assert (comparison.regressions(), comparison._may_hide(0.1)) == ([], True)
+    assert "Undecided: the machine was not the same" in words(comparison)
+
+
+def test_a_worse_machine_before_may_hide_a_regression():
+    comparison = layerclock.compare(run(load=1.5), run(load=1.5, machine=QUIET))
+    assert (comparison.regressions(), comparison._may_hide(0.1)) == ([], True)
+    assert not layerclock.compare(run(load=1.5), run())._may_hide(0.1)
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [dataclasses.replace(QUIET, waiting=0.5), dataclasses.replace(slowed(2), cpu=0.02)],
+    ids=["its own threads crowd each other", "it hardly computes"],
+)
+def test_what_is_no_excuse(machine):
+    assert layerclock.compare(run(), run(load=1.4, machine=machine)).step.verdict == "slower"
+
+
+def test_several_runs_leave_out_one_on_a_busy_machine():
+    before = [run(seed=seed) for seed in range(3)]
+    after = [run(load=2, machine=BUSY), run(seed=4), run(seed=5)]
+    comparison = layerclock.compare(before, after)
+    assert (comparison.regressions(), comparison._may_hide(0.1)) == ([], False)
+    assert "1 of the 3 runs after" in comparison.warnings[0]
+    assert "3 runs before and 2 after" in words(comparison)
+
+
+def test_several_runs_show_how_far_runs_lie_apart():
+    def runs(*costs):
+        return [run(COSTS | {"backward a": each}, luck=0) for each in costs]
+
+    assert layerclock.compare(runs(20), runs(28))["a"].verdict == "slower"
+    assert layerclock.compare(runs(20, 20, 30), runs(28, 28, 20))["a"].within_noise
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_one_steady_layer_at_15_percent_more(seed):
+    costs = {f"forward l{i}": 4 for i in range(5)}
+    before = run(costs, seed, jitter=0.02, luck=0.01)
+    after = run(costs | {"forward l2": 4.6}, seed + 9, jitter=0.02, luck=0.01)
+    assert [each.name for each in layerclock.compare(before, after).regressions(0.1)] == ["l2"]
+
+
+def test_a_different_batch_size_is_compared_per_sample():
+    same = layerclock.compare(run(), run(load=2, machine=QUIET, batch=16))
+    assert (same.regressions(), same.step.change) == ([], pytest.approx(0, abs=1e-6))
+    assert "So the times are per sample." in same.warnings[0]
+    assert layerclock.compare(run(), run(batch=4)).step.change == pytest.approx(1)
+
+
+def fit(stall=0, callback=0, validation=50, between=0, compiling=(400,), late=0, epochs=4):
+    script = Script(["a"])
+    with script.doing("train"):
+        for milliseconds in compiling:
+            script.step({"forward a": milliseconds}, warm_up=True)
+        for epoch in range(epochs):
+            for index in range(10):
+                cost = 10 + late * (epoch == 3)
+                script.step({"data": 1 + stall * (index == 0), "forward a": cost})
+                script.wait(between)
+                with script.doing("callbacks"):
+                    script.wait(callback)
+            with script.doing("test"):
+                script.step({"forward a": validation}, "test")
+    return on(QUIET, script.profile())
+
+
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [
+        ({"stall": 100}, "stalls"),
+        ({"callback": 4}, "callbacks"),
+        ({"validation": 100}, "validation"),
+        ({"between": 5}, "between"),
+        ({"compiling": (400,) * 4}, "compiling"),
+        ({"compiling": (4000,)}, "compiling"),
+        ({"late": 9}, "steady"),
+    ],
+)
+def test_what_no_median_shows_is_compared(change, part):
+    comparison = layerclock.compare(fit(), fit(**change))
+    assert comparison.step.within_noise
+    assert {each.name for each in comparison.regressions(0.1)} - {"run"} == {part}
+    assert part in words(comparison).rpartition("Times are")[2].partition(". ")[2]
+    assert layerclock.compare(fit(**change), fit()).parts[part].verdict == "faster"
+
+
+@pytest.mark.parametrize("change", [{"epochs": 1}, {"epochs": 40}, {"compiling": (900,)}])
+def test_another_length_or_one_slow_compilation_is_no_change(change):
+    comparison = layerclock.compare(fit(), fit(**change))
+    assert all(each.within_noise for each in comparison.parts.values())
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_profile_is_compared_by_its_steps(version):
+    old = layerclock.load(Path(__file__).parents[1] / f"saved/version_{version}.json")
+    assert "saved by an older layerclock" in " ".join(layerclock.compare(old, run()).warnings)
+    before, busy, slow = (
+        dataclasses.replace(each, _run=None)
+        for each in (run(), run(load=1.4), run(COSTS | {"backward b": 30}, load=1.3))
+    )
+    assert layerclock.compare(before, busy).regressions() == []
+    assert layerclock.compare(before, slow)["b"].verdict == "slower"
 
 
 def test_a_layer_too_small_to_matter_or_too_unsteady_is_noise():
@@ -97,3 +216,5 @@ def test_too_few_steps_decide_nothing():
 def test_compare_wants_profiles():
     with pytest.raises(TypeError, match=r"pass layerclock\.report"):
         layerclock.compare(run(), object())
+    with pytest.raises(ValueError, match="empty list"):
+        layerclock.compare([], run())

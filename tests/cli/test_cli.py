@@ -5,8 +5,10 @@ import sys
 
 import pytest
 from noisy_runs import COSTS, run
+from rich.console import Console
 
 import layerclock
+from layerclock._cli import live
 from layerclock._cli.main import main
 
 
@@ -76,3 +78,39 @@ def test_an_unforeseen_error_is_not_taken_for_a_failed_gate(monkeypatch, capsys)
     monkeypatch.setattr(layerclock, "compare", lambda *_: 1 / 0)
     assert main(["compare", "before.json", "slow.json", "--fail-above", "10%"]) == 2
     assert capsys.readouterr().err == "layerclock: stopped by ZeroDivisionError: division by zero\n"
+
+
+def test_the_gate_takes_several_runs_and_says_when_it_cannot_decide(capsys):
+    run(load=1.6).save("busy.json")
+    line = "compare --fail-above 10% --before before.json again.json --after"
+    assert main([*line.split(), "slow.json", "slow.json"]) == 1
+    assert main([*line.split(), "busy.json"]) == 2
+    assert "cannot tell a regression from a change in the machine" in capsys.readouterr().err
+    assert main(["compare", "before.json"]) == 2
+
+
+def test_watch_shows_each_new_version(capsys, monkeypatch, tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    events = [
+        lambda: run().save("live.json"),
+        lambda: None,
+        lambda: (tmp_path / "live.json").write_text("{"),
+        lambda: run(steps=9).save("live.json"),
+        interrupt,
+    ]
+    monkeypatch.setattr(live.time, "sleep", lambda _: events.pop(0)())
+    assert main(["watch", "live.json"]) == 0
+    shown = capsys.readouterr().out
+    assert shown.startswith("Waiting for 'live.json'")
+    assert (shown.count(str(run())), shown.count("cut short")) == (1, 1)
+    assert shown.endswith(f"{run(steps=9)}\n\n")
+
+
+def test_watch_fits_a_low_window():
+    profile = run({f"forward l{i}": i + 1 for i in range(50)})
+    console = Console(width=80, height=24)
+    table = live._fitted(profile, console)
+    assert len(console.render_lines(table)) < 24
+    assert "l49" in str(table)

@@ -3,6 +3,7 @@ from importlib.util import find_spec
 import pytest
 from drivers import EAGER, TRACED
 
+from layerclock._frameworks import autosave
 from layerclock._runtime.registry import Registry
 
 DRIVERS = EAGER | TRACED
@@ -29,3 +30,4 @@ def nothing_instrumented_afterwards():
     for registry in Registry.instances:
         for model_id in list(registry):
             registry.remove(model_id)
+    autosave.close_stopped()

@@ -120,7 +120,7 @@ def test_trace_has_a_track_for_each_replica_gpu_and_overlapping_thread(export):
 
 
 def test_chart_is_sorted_and_stacked():
-    (ax,) = profile_of(COSTS).plot().axes
+    ax, _ = profile_of(COSTS).plot().axes
     labels = [label.get_text() for label in ax.get_yticklabels()]
     assert labels == ["block/conv", "stem", "block (own)", "optimizer", "data", "loss"]
     forward, backward, _ = (

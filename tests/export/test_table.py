@@ -35,6 +35,7 @@ def sentence(table):
 def test_the_whole_table():
     assert str(profile_of(SMALL, TYPES)) == (
         "net: train, graph mode, CPU, batch 8×4\n"
+        "Run 240 ms, 200 samples/s: steady steps 83%, compiling 17%\n"
         "Median step 40 ms; 5 steps timed, 1 warm-up step left out (40 ms)\n"
         "\n"
         "Layer     Type       Forward Backward Total Spread Share\n"
@@ -47,7 +48,7 @@ def test_the_whole_table():
         "data                                   1.00    ±0%    2% ▎\n"
         "loss                                   1.00    ±0%    2% ▎\n"
         "optimizer                              3.00    ±0%    7% ▉\n"
-        "Times are medians in ms a step.\n"
+        "Times are medians in ms a step, and shares are of the total.\n"
         "To measure what timing itself costs, instrument with every=10.\n"
         "[1] no gradient is computed for it\n"
         "\n"
@@ -99,7 +100,7 @@ def test_four_hundred_layers_stay_readable_and_names_whole():
     paths = [path for b in range(40) for path in (f"s{b}", *(f"s{b}/{name}_{i}" for i in range(9)))]
     profile = profile_of({f"forward {p}": 1 for p in paths} | {f"backward {paths[123]}": 500})
     text = str(profile)
-    assert "20 slowest of 400 layers" in text
+    assert "20 slowest of 400 layers" in " ".join(text.split())
     assert "380 other layers" in text
     assert paths[123] in "".join(line[0] for line in body(profile)[:3])
     for table in (profile, profile.table(), profile.table(by_type=True)):
@@ -119,14 +120,13 @@ def test_the_closing_sentence(costs, verdict):
     assert verdict in sentence(profile_of(costs))
 
 
-def test_one_stall_is_noted_and_does_not_change_the_verdict():
+def test_a_stall_that_outweighs_the_rest_is_the_verdict():
     script = Script()
     for stall in (0, 0, 900, 0, 0):
         script.step({"forward a": 1 + stall, "forward b": 5})
     text = " ".join(str(script.profile()).split())
-    assert "the mean is 186 ms, against a median of 6 ms" in text
-    assert "largest part of that is in the layer a" in text
-    assert "Slowest: the forward pass of b" in text
+    assert "Lost to the forward pass of a: 900 ms in 1 stall. It is at step 2." in text
+    assert "Slowest: the forward pass of a (Dense), at 905 ms, 97% of the run, most of it" in text
 
 
 def test_spread_is_half_the_interquartile_range():

@@ -1,6 +1,7 @@
 """Profiles from made-up timestamps."""
 
 import dataclasses
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -9,17 +10,30 @@ import layerclock
 from layerclock import _core
 from layerclock._analysis.collector import collector
 from layerclock._analysis.journal import Journal
+from layerclock._analysis.pauses import Pauses
 from layerclock._analysis.snapshot import LayerFacts, take_snapshot
-from layerclock._model.records import EXECUTIONS, Fault, Payer, Signal, run_tag
+from layerclock._model.records import EXECUTIONS, MODES, Fault, Payer, Signal, run_tag
+from layerclock._runtime.activities import Activities
 
 RECORD = _core.read(_core.position())[0].dtype
+
+
+class _Activities(Activities):
+    def __init__(self, script):
+        self.script = script
+
+    def _record(self, tag):
+        self.script.signal(Signal.ACTIVITY, tag, thread_id=0)
 
 
 class Script:
     """Writes the records of one model. Times are in milliseconds."""
 
     def __init__(self, paths=("a", "b"), types=None, **settings):
-        self.journal, self.records, self.now = Journal(), [], 0
+        self.pauses = Pauses()
+        self.journal, self.records, self.now = Journal(self.pauses), [], 0
+        self.shape, self.execution, self._is_first = (8, 4), "graph", True
+        self.activities = _Activities(self)
         self.settings = settings
         self.numbers = {path: number for number, path in enumerate(paths)}
         self.layers = [
@@ -37,7 +51,8 @@ class Script:
         ]
 
     def signal(self, signal, tag=0, thread_id=1):
-        stamp = (self.journal.channel, signal, tag, thread_id, EXECUTIONS.index("graph"))
+        stamp = (self.journal.channel, signal, tag, thread_id, EXECUTIONS.index(self.execution))
+        self._is_first |= signal == Signal.RUN_BEGIN
         self.records.append((self.now, *stamp, *self.device_time()))
 
     def device_time(self):
@@ -53,7 +68,8 @@ class Script:
         parts = path.split("/") if path else []
         layers = tuple(self.numbers["/".join(parts[: i + 1])] for i in range(len(parts)))
         in_model, starts_call = phase in ("forward", "backward"), phase == "forward" and bool(path)
-        payer = Payer(phase, layers, phase == "backward", in_model, starts_call, (8, 4))
+        shape, self._is_first = self.shape if self._is_first else None, False
+        payer = Payer(phase, layers, phase == "backward", in_model, starts_call, shape)
         self.signal(self.journal.number(payer), thread_id=thread_id)
         self.wait(milliseconds)
 
@@ -65,8 +81,19 @@ class Script:
             self.spend(what, milliseconds)
         self.signal(Signal.STEP_END, run_tag(mode))
         self.signal(Signal.RUN_END)
-        self.wait(1000)
         return self
+
+    def collect_garbage(self, milliseconds):
+        self.pauses.add([(self.now, self.now + round(milliseconds * MS), True)])
+        self.wait(milliseconds)
+
+    @contextmanager
+    def doing(self, what, untimed_steps=0):
+        """`what` is the mode of a trainer's loop, or a task."""
+        doing = self.activities
+        outer = doing.begin_loop(what) if what in MODES else doing.begin(what, untimed_steps)
+        yield
+        self.activities.resume(outer)
 
     def deliver(self, count=None, lost=0):
         batch, self.records = self.records[:count], self.records[count:] if count else []
@@ -130,7 +157,9 @@ class GpuScript(Script):
 def gpu_profile_of(*launches, pause=0):
     script = GpuScript()
     for _ in range(5):
-        script.gpu_step(*launches, pause=pause)
+        script.gpu_step(*launches)
+        with script.doing("callbacks"):
+            script.wait(pause)
         script.journal.batches.add(("train", pause / 1e3, None))
     return script.profile()
 

@@ -1,8 +1,11 @@
 """Made-up runs with noise, to compare."""
 
 import random
+from dataclasses import replace
 
 from made_up import Script
+
+from layerclock._model.run import Machine
 
 COSTS = {
     "data": 1,
@@ -14,14 +17,27 @@ COSTS = {
     "backward a": 20,
     "optimizer": 3,
 }
+QUIET = Machine("a processor", probe=26e-6, cpu=1.0, waiting=0.01, others=0.0)
 
 
-def run(costs=COSTS, seed=0, load=1.0, steps=30, jitter=0.05):
-    """Each part has its own luck for the run, and for each step. A few steps stall."""
+def slowed(factor):
+    return replace(QUIET, probe=QUIET.probe * factor)
+
+
+def run(costs=COSTS, seed=0, load=1.0, steps=30, jitter=0.05, luck=0.07, machine=None, batch=8):
+    """Each part has its own `luck` for the run, and `jitter` for each step. A few steps stall.
+
+    By default, the `load` is the machine's.
+    """
     rng = random.Random(seed)
     script = Script(dict.fromkeys(what.split()[1] for what in costs if " " in what))
-    usual = {what: each * load * rng.uniform(0.93, 1.07) for what, each in costs.items()}
+    script.shape = (batch, 4)
+    usual = {what: each * load * rng.uniform(1 - luck, 1 + luck) for what, each in costs.items()}
     for _ in range(steps):
         stall = rng.choice([1] * 20 + [3])
         script.step({w: each * stall * rng.lognormvariate(0, jitter) for w, each in usual.items()})
-    return script.profile()
+    return on(machine or slowed(load), script.profile())
+
+
+def on(machine, profile):
+    return replace(profile, _run=replace(profile._run, machine=machine))

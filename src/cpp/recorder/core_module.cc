@@ -4,9 +4,12 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <string_view>
 
 #include "device_clock.h"
+#include "pauses.h"
 #include "recorder.h"
+#include "speed_probe.h"
 
 namespace py = pybind11;
 
@@ -86,6 +89,18 @@ py::object RepeatIfInterrupted(py::function exit) {
   return py::reinterpret_steal<py::object>(PyInstanceMethod_New(method.ptr()));
 }
 
+Pauses pauses;
+
+// For `gc.callbacks`. Ctrl-C would be lost if it struck in a callback that is written in Python.
+void OnGarbageCollection(std::string_view phase, py::handle) {
+  phase == "start" ? pauses.BeginCollection() : pauses.EndCollection();
+}
+
+void RunAsPause(py::function work) {
+  const Pauses::Own own(pauses);
+  work();
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_core, module) {
@@ -105,6 +120,10 @@ PYBIND11_MODULE(_core, module) {
   module.def("read", [](uint64_t start) { return ToPython(Read(start, /*harvest=*/false)); });
   module.def("harvest", &Harvest);
   module.def("repeat_if_interrupted", &RepeatIfInterrupted);
+  module.def("on_garbage_collection", &OnGarbageCollection);
+  module.def("run_as_pause", &RunAsPause);
+  module.def("take_pauses", [] { return pauses.Take(); });
+  module.def("probe_speed", &ProbeSpeed);
   module.def("position", [] { return ProcessRecorder().Position(); });
   module.def("stream_number",
              [](uintptr_t handle) { return NumberOf(reinterpret_cast<void*>(handle)); });

@@ -26,11 +26,12 @@ class Batches:
         self._lock = new_lock()
         self._recent: list[Batch] = []  # adding them up one by one would slow a short step
         self._callbacks: Statistics[Key] = Statistics()
+        self._sizes: dict[Mode, tuple[float, int]] = {}  # samples and steps
 
     def clear(self) -> None:
         with self._lock:
             self._recent.clear()
-            self._callbacks = Statistics()
+            self._callbacks, self._sizes = Statistics(), {}
 
     def add(self, batch: Batch) -> None:
         self._recent.append(batch)
@@ -40,6 +41,15 @@ class Batches:
     def add_epoch(self, callback_seconds: float) -> None:
         with self._lock:
             self._callbacks.add([("train", "epoch")], np.array([[callback_seconds]]))
+
+    def add_samples(self, mode: Mode, samples: float, steps: int) -> None:
+        """A trainer's own count. A step that is traced for any batch size does not show it."""
+        before = self._sizes.get(mode, (0.0, 0))
+        self._sizes[mode] = before[0] + samples, before[1] + steps
+
+    def mean_size(self, mode: Mode) -> float | None:
+        samples, steps = self._sizes.get(mode, (0.0, 0))
+        return samples / steps if steps else None
 
     def callback_timings(self) -> dict[Key, Timing]:
         """Also brings the lifecycle up to date."""

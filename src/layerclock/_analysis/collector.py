@@ -13,6 +13,8 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from layerclock import _core
+from layerclock._analysis.machine import Monitor
+from layerclock._analysis.pauses import Pauses
 from layerclock._locks import new_lock
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ class Collector:
         self.position = 0  # of the first record that has not been collected
         self.stream_names: dict[int, str] = {}  # the device of each stream that records name
         self.urgent_at = 2 * self.read_every  # the position from which even a step is interrupted
+        self.pauses, self.monitor = Pauses(), Monitor()
         self._has_gpus = True  # a forked child has not: CUDA does not survive a fork
         self._journals: weakref.WeakSet[Journal] = weakref.WeakSet()
         self._channels, self._thread_ids = itertools.count(1), itertools.count()
@@ -55,6 +58,7 @@ class Collector:
         with self.lock:
             read = _core.harvest if self._has_gpus else _core.read
             records, self.position, lost = read(self.position)
+            self.pauses.add(_core.take_pauses())
             self.put_off()
             unserved = list(self._journals)
             try:
@@ -89,7 +93,7 @@ class Collector:
     def collect_if_due(self) -> None:
         """Call it between steps, so that the recorder does not fill up. It waits for no report."""
         if self.is_due():
-            _out_of_reach_of_signals(self._collect_unless_busy)
+            _core.run_as_pause(lambda: _out_of_reach_of_signals(self._collect_unless_busy))
 
     def put_off(self) -> None:
         self.urgent_at = _core.position() + 2 * self.read_every

@@ -1,50 +1,153 @@
-"""What changed between two profiles, and whether that is more than noise."""
+"""What changed between the runs before and the runs after, and whether that is more than noise."""
 
 from __future__ import annotations
 
+import math
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
-from layerclock._model.comparison import Change, Comparison, Verdict
+from layerclock._analysis import conditions
+from layerclock._analysis.comparing_runs import Measured, compare_parts
+from layerclock._analysis.judging import Judge, explained
+from layerclock._analysis.noise import Estimate, median_of, pooled
+from layerclock._model.comparison import Change, Comparison
 from layerclock._model.profile import Profile, Row, Timing
+from layerclock._model.records import PASSES, PHASES
 
-# Two runs differ by more than the steps of one run do. A change must clear all of these.
 _LEAST_STEPS = 5
-_LEAST_RATIO = 1.2
 _LEAST_SHARE = 0.02  # of the step
 _LEAST_SECONDS = 100e-6
-# A busy machine slows every part alike. Up to this factor, that is taken out.
-_MOST_DRIFT = 1.5
-_DRIFT_WORTH_A_WARNING = 1.1
+_LEAST_RATIO_WITHOUT_EVIDENCE = 1.2
+_SCATTER = 4  # times the typical difference between the rows' changes
+_MOST_SCATTER = 1.4
+_SAME_BATCH_SIZE = 1.05  # an epoch's last batch lowers the mean
 
 
-def compare(before: Profile, after: Profile) -> Comparison:
-    pairs = _paired(before.layers, after.layers)
-    judge = _Judge(before, after, pairs)
-    layers = tuple(judge.layer(old, new) for old, new in pairs)
-    phases = {
-        phase: judge.change(phase, timing, after.phases[phase], phase in ("data", "other"))
-        for phase, timing in before.phases.items()
-        if timing or after.phases[phase]
+class _Side:
+    """The runs on one side. Its layers are those of the first."""
+
+    def __init__(self, runs: Sequence[Profile], per_sample: bool) -> None:
+        self.runs, self.first = runs, runs[0]
+        self._scales = [1 / (_batch_size(run) or 1) if per_sample else 1.0 for run in runs]
+        self.scale = statistics.median(self._scales)
+        self._rows = [
+            {own.path: row for own, row in _paired(self.first.layers, run.layers)} for run in runs
+        ]
+        self.step = pooled(
+            [median_of(x.step).times(k) for x, k in zip(runs, self._scales, strict=True)]
+        )
+
+    def phase(self, phase: str) -> Estimate | None:
+        return self._pooled([run.phases[phase] for run in self.runs])
+
+    def outside(self, phase: str | None) -> Estimate | None:
+        return self._pooled([run._outside.get(phase) for run in self.runs])
+
+    def row(self, row: Row, column: str) -> Estimate | None:
+        return self._pooled([getattr(rows.get(row.path), column, None) for rows in self._rows])
+
+    def measured(self) -> list[Measured]:
+        """Empty if a run was saved without its wall time."""
+        pairs = zip(self.runs, self._scales, strict=True)
+        found = [Measured(x._run, median_of(x.step), scale) for x, scale in pairs if x._run]
+        return found if len(found) == len(self.runs) else []
+
+    def _pooled(self, timings: Sequence[Timing | None]) -> Estimate | None:
+        pairs = zip(timings, self._scales, strict=True)
+        runs = [median_of(timing).times(scale) for timing, scale in pairs if timing]
+        return pooled(runs) if runs else None
+
+
+def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comparison:
+    kept = [conditions.unspoilt(_long_enough(runs) or runs) for runs in (all_before, all_after)]
+    sizes = [size for runs in kept for run in runs if (size := _batch_size(run))]
+    per_sample = len(sizes) == sum(map(len, kept)) and max(sizes) > _SAME_BATCH_SIZE * min(sizes)
+    before, after = (_Side(runs, per_sample) for runs in kept)
+    pairs = _paired(before.first.layers, after.first.layers)
+    floor = max(
+        _LEAST_SECONDS * max(before.scale, after.scale),
+        _LEAST_SHARE * min(before.step.value, after.step.value),
+    )
+    drift, scatter = _drift(before, after, pairs, floor)
+    handicaps = (
+        conditions.handicap(before.runs, after.runs, 1 / drift),
+        conditions.handicap(after.runs, before.runs, drift),
+    )
+    judge = Judge(
+        is_conclusive=all(map(_long_enough, kept)),
+        handicaps=(handicaps[0].factor, handicaps[1].factor),
+    )
+    measured = before.measured(), after.measured()
+    least = 1.0 if all(measured) else _LEAST_RATIO_WITHOUT_EVIDENCE
+    in_step = partial(judge.change, floor=floor, ratio=max(least, scatter))
+    # Python's own time, which `other` gauges, can double from one run to the next.
+    dispatch = min(each.value if (each := side.phase("other")) else 0.0 for side in (before, after))
+    in_python = partial(in_step, floor=max(floor, dispatch))
+
+    layers = tuple(_layer(before, after, pair, in_step) for pair in pairs)
+    phases: dict[str, Change] = {
+        phase: (in_python if phase in ("data", "other") else in_step)(phase, *times)
+        for phase in PHASES
+        if any(times := (before.phase(phase), after.phase(phase)))
     }
     old_paths, new_paths = ({pair[side].path for pair in pairs} for side in (0, 1))
-    added = [row for row in after.layers if row.path not in new_paths]
-    removed = [row for row in before.layers if row.path not in old_paths]
+    added = [row for row in after.first.layers if row.path not in new_paths]
+    removed = [row for row in before.first.layers if row.path not in old_paths]
 
     # A part that has truly changed moves the step, if by less than the step's own noise.
-    real = [*layers, *phases.values(), *(judge.change("", None, row._both) for row in added)]
-    real += [judge.change("", row._both, None) for row in removed]
+    real = [*layers, *phases.values()]
+    real += [in_step("", None, after.row(row, "_both")) for row in added]
+    real += [in_step("", before.row(row, "_both"), None) for row in removed]
+    step = explained(in_python("step", before.step, after.step, ratio=least), real)
+    is_covered = step.verdict != "slower" and handicaps[0].is_notable
     return Comparison(
-        step=_explained(judge.change("step", before.step, after.step, in_python=True), real),
+        step=step,
         phases=phases,
         layers=layers,
         added=tuple(row.path for row in added),
         removed=tuple(row.path for row in removed),
-        warnings=tuple(_warnings(before, after, judge.drift)),
-        _is_conclusive=judge.enough,
+        warnings=(
+            *_unlike(all_before, all_after, per_sample),
+            *_unused("before", all_before, before.runs),
+            *_unused("after", all_after, after.runs),
+            *_on_machines(*handicaps),
+        ),
+        parts=compare_parts(*measured, judge, least, max(floor, dispatch)) if all(measured) else {},
+        _is_conclusive=judge.is_conclusive,
+        _per_sample=per_sample,
+        _runs=(len(before.runs), len(after.runs)),
+        _machine_differs=all(measured) and any(each.is_notable for each in handicaps),
+        _hidden=(1 + (step.change or 0.0)) * handicaps[0].factor - 1
+        if is_covered and all(measured)
+        else 0.0,
     )
+
+
+def _layer(
+    before: _Side, after: _Side, pair: tuple[Row, Row], change: Callable[..., Change]
+) -> Change:
+    old, new = pair
+    forward, backward = (
+        change(new.path, *times)
+        if any(times := (before.row(old, each), after.row(new, each)))
+        else None
+        for each in PASSES
+    )
+    whole = change(new.path, before.row(old, "_both"), after.row(new, "_both"))
+    whole = explained(whole, [forward, backward])
+    return replace(whole, forward=forward, backward=backward, _depth=new.depth)
+
+
+def _long_enough(runs: Sequence[Profile]) -> list[Profile]:
+    return [run for run in runs if run.step.count >= _LEAST_STEPS and not run._only_warmup]
+
+
+def _batch_size(profile: Profile) -> float | None:
+    size = profile._run and profile._run.batch_size
+    return size or next(iter(profile.batch_shape or ()), None)
 
 
 def _paired(before: Sequence[Row], after: Sequence[Row]) -> list[tuple[Row, Row]]:
@@ -59,84 +162,66 @@ def _paired(before: Sequence[Row], after: Sequence[Row]) -> list[tuple[Row, Row]
     return [(old[row.path], row) for row in after if row.path in old]
 
 
-class _Judge:
-    def __init__(self, before: Profile, after: Profile, pairs: Sequence[tuple[Row, Row]]) -> None:
-        self._floor = max(_LEAST_SECONDS, _LEAST_SHARE * min(before.step.median, after.step.median))
-        self.enough = all(
-            p.step.count >= _LEAST_STEPS and not p._only_warmup for p in (before, after)
+def _drift(
+    before: _Side, after: _Side, pairs: Sequence[tuple[Row, Row]], floor: float
+) -> tuple[float, float]:
+    """How many times as long most parts take, and how far from that one may be by chance."""
+    parts = [(before.outside(phase), after.outside(phase)) for phase in before.first._outside]
+    parts += [(before.row(old, "_both_self"), after.row(new, "_both_self")) for old, new in pairs]
+    logs = [
+        math.log(new.value / old.value)
+        for old, new in parts
+        if old and new and min(old.value, new.value) >= floor / 2
+    ]
+    if len(logs) < 3:
+        return 1.0, 1.0
+    drift = statistics.median(logs)
+    scatter = _SCATTER * statistics.median(abs(each - drift) for each in logs)
+    return math.exp(drift), min(math.exp(scatter), _MOST_SCATTER)
+
+
+def _unlike(before: Sequence[Profile], after: Sequence[Profile], per_sample: bool) -> Iterator[str]:
+    facts = {
+        fact.replace("_", " "): [{str(getattr(x, fact)) for x in runs} for runs in (before, after)]
+        for fact in ("device", "mode", "execution", "batch_shape")
+    }
+    facts["processor"] = [conditions.processors(runs) for runs in (before, after)]
+    for name, (old, new) in facts.items():
+        if old and new and len(old | new) > 1:
+            effect = "That alone changes the times."
+            if per_sample and name == "batch shape":
+                effect = "So the times are per sample."
+            was, now = (" or ".join(sorted(each)) for each in (old, new))
+            yield f"The {name} differs: {was} before, {now} after. {effect}"
+    if any(run._run for run in (*before, *after)) and not all(x._run for x in (*before, *after)):
+        yield (
+            "A profile was saved by an older layerclock, so stalls, validation and callbacks are "
+            "not compared. Record it again."
         )
-        self._dispatch = min(
-            each.median if (each := p.phases.other) else 0 for p in (before, after)
-        )
-        parts = [(timing, after._outside.get(phase)) for phase, timing in before._outside.items()]
-        parts += [(old._both_self, new._both_self) for old, new in pairs]  # type: ignore[misc]
-        ratios = [new.median / old.median for old, new in parts if old and new and old.median]
-        self.drift = statistics.median(ratios) if len(ratios) > 2 else 1.0
-
-    def layer(self, old: Row, new: Row) -> Change:
-        forward, backward = (
-            self.change(new.path, *timings) if any(timings) else None
-            for timings in ((old.forward, new.forward), (old.backward, new.backward))
-        )
-        whole = _explained(self.change(new.path, old._both, new._both), [forward, backward])
-        return replace(whole, forward=forward, backward=backward, _depth=new.depth)
-
-    def change(
-        self, name: str, old: Timing | None, new: Timing | None, in_python: bool = False
-    ) -> Change:
-        """Python's own time, which `other` gauges, can double from one run to the next."""
-        floor = max(self._floor, self._dispatch if in_python else 0)
-        drift = min(max(self.drift, 1 / _MOST_DRIFT), _MOST_DRIFT)
-        verdict: Verdict = "noise"
-        if self._is_above(new, old, drift, floor):
-            verdict = "slower"
-        elif self._is_above(old, new, 1 / drift, floor):
-            verdict = "faster"
-        return Change(name, old.median if old else None, new.median if new else None, verdict)
-
-    def _is_above(
-        self, high: Timing | None, low: Timing | None, drift: float, floor: float
-    ) -> bool:
-        """Beyond the floors, nine in ten of its steps must be above nine in ten of the other's."""
-        if high is None or not self.enough:
-            return False
-        drift = max(drift, 1.0)
-        base = low.median * drift if low else 0.0
-        if high.median < max(_LEAST_RATIO * base, base + floor):
-            return False
-        return low is None or _deciles(high)[0] > min(_deciles(low)[-1] * drift, 2 * base)
 
 
-def _deciles(timing: Timing) -> list[float]:
-    if len(timing.samples) < 2:
-        return [timing.median]
-    return statistics.quantiles(timing.samples, n=10, method="inclusive")
-
-
-def _explained(whole: Change, parts: Sequence[Change | None]) -> Change:
-    """`whole`, with the verdict of a part that makes up most of its change."""
-    moved = whole._seconds
-    for part in parts if whole.within_noise and moved else ():
-        if part and not part.within_noise and 0.5 < part._seconds / moved < 2:
-            return replace(whole, verdict=part.verdict)
-    return whole
-
-
-def _warnings(before: Profile, after: Profile, drift: float) -> Iterator[str]:
-    for fact in ("device", "mode", "execution", "batch_shape"):
-        if (old := getattr(before, fact)) != (new := getattr(after, fact)):
-            name = fact.replace("_", " ")
-            yield f"The {name} differs: {old} before, {new} after. That alone changes the times."
-    for side, profile in (("before", before), ("after", after)):
-        if profile._only_warmup:
+def _unused(side: str, given: Sequence[Profile], kept: Sequence[Profile]) -> Iterator[str]:
+    if not (long_enough := _long_enough(given)):
+        if all(run._only_warmup for run in given):
             yield f"Every step {side} was warm-up. Run more steps."
-        elif profile.step.count < _LEAST_STEPS:
+        else:
             yield (
                 f"With fewer than {_LEAST_STEPS} timed steps {side}, no change can be told from "
                 "noise. Run more steps."
             )
-    if not 1 / _DRIFT_WORTH_A_WARNING <= drift <= _DRIFT_WORTH_A_WARNING:
-        yield (
-            f"Most parts take about {drift:.2f}× as long, as when a machine's load changes. Up to "
-            f"{_MOST_DRIFT}× either way, that counts as noise."
-        )
+        return
+    for count, why in (
+        (len(given) - len(long_enough), f"fewer than {_LEAST_STEPS} timed steps"),
+        (len(long_enough) - len(kept), "a busier or slower machine than the others"),
+    ):
+        if count:
+            yield f"Left out, for {why}: {count} of the {len(given)} runs {side}."
+
+
+def _on_machines(before: conditions.Handicap, after: conditions.Handicap) -> Iterator[str]:
+    for side, handicap in (("Before", before), ("After", after)):
+        if handicap.is_notable:
+            yield (
+                f"{side}, {handicap.reason}. Up to {handicap.factor:.2f}× as long may be the "
+                "machine's doing."
+            )

@@ -10,14 +10,14 @@ from layerclock._model.profile import COLUMNS, Profile, Row, Timing
 
 
 class Cost(NamedTuple):
-    """`weight` is the median times the steps in which it ran, so one stall does not sway it."""
+    """`median` is of the steps in which it ran, and `weight` is the total of all."""
 
     median: float
     weight: float
 
     @classmethod
     def of(cls, timing: Timing | None) -> Cost | None:
-        return cls(timing.median, timing.median * timing.count) if timing else None
+        return cls(timing.median, timing.total) if timing else None
 
     @classmethod
     def sum(cls, costs: Iterable[Cost | None]) -> Cost | None:
@@ -26,7 +26,7 @@ class Cost(NamedTuple):
 
 
 def share(weight: float, profile: Profile) -> float:
-    return weight / (profile.step.median * profile.step.count or 1)
+    return weight / (profile.step.total or 1)
 
 
 def spread(timing: Timing | None) -> float | None:
@@ -72,3 +72,19 @@ def counts_of(whole: Any, besides: Sequence[Row] = ()) -> dict[str, int]:
         for name, count in found.items()
         if count is not None
     }
+
+
+def samples_per_second(profile: Profile) -> float | None:
+    """Over the whole run, and of all replicas together."""
+    sizes = [each._run.batch_size if each._run else None for each in profile.replicas]
+    if not (profile._run and profile._run.seconds and all(sizes)):
+        return None
+    return sum(filter(None, sizes)) * profile._run.steps / profile._run.seconds
+
+
+def whole_percents(amounts: Sequence[float]) -> list[int]:
+    """Shares that add up to 100. Those that rounding down hurts most are rounded up."""
+    exact = [100 * each / (sum(amounts) or 1) for each in amounts]
+    ups = sorted(range(len(exact)), key=lambda i: -(exact[i] % 1))
+    missing = round(sum(exact)) - sum(map(int, exact))
+    return [int(each) + (i in ups[:missing]) for i, each in enumerate(exact)]

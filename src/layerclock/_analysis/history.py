@@ -5,19 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from layerclock._analysis.dropped import Dropped
 from layerclock._analysis.intervals import Intervals
+from layerclock._analysis.kinds import Between, Kind
 from layerclock._analysis.lifecycle_recorder import PHASE_SPANS, LifecycleRecorder
+from layerclock._analysis.machine import Evidence
 from layerclock._analysis.overhead import Stopwatch
+from layerclock._analysis.pauses import Pauses
 from layerclock._analysis.steps import Step
-from layerclock._analysis.totals import Figure, StepPattern, StepPatterns, Totals
+from layerclock._analysis.timeline import Timeline
+from layerclock._analysis.totals import StepPattern, StepPatterns, Totals
+from layerclock._analysis.wall_clock import Gap, WallClock
 from layerclock._model.records import Execution, Fault, Mode
 
 
-@dataclass
+@dataclass(eq=False)
 class Series:
     """The steps of one mode that ran in one way."""
 
@@ -28,10 +34,45 @@ class Series:
     warm_up: Totals = field(default_factory=Totals)
     of_calls: bool = False
     calls_parts: bool = False  # some step has calls of layers from outside the model
+    in_own_loop: bool = False
+    first: tuple[StepPattern, Intervals] | None = None  # if it was warm-up
+    lone_first: Kind | None = None  # its kind, if no other step is of that
+
+    def __post_init__(self) -> None:
+        self.timeline = Timeline(self.execution in ("graph", "xla"), self.on_gpu)
 
     @property
     def shown(self) -> Totals:
         return self.timed if self.timed.steps else self.warm_up
+
+    def show_lone_first_step(self) -> None:
+        """Such as the prefill before decoding. Unless it was compiled, it then counts as timed."""
+        kinds = self.timeline.kinds
+        if not self.first or not kinds or any(kind.fits(self.first[0]) for kind in kinds):
+            return
+        pattern, step = self.first
+        self.lone_first, seconds = Kind(pattern, 0), pattern.seconds(step)
+        self.lone_first.add(pattern, seconds, [Between(number=0)])
+        kinds.insert(0, self.lone_first)
+        if self.execution == "eager" and self.warm_up.steps == 1:
+            self.warm_up = Totals()
+            self.timed.add_as_first(pattern, step)
+            self.timeline.move("compiling", "steady", float(seconds[0, 0]))
+
+
+class Context(NamedTuple):
+    """What adding steps needs, and a copy of the history shares with the original."""
+
+    patterns: StepPatterns
+    lifecycle: LifecycleRecorder
+    pauses: Pauses
+
+
+class _Destination(NamedTuple):
+    series: Series
+    is_warm_up: bool
+    pattern: StepPattern
+    fit_mode: Mode | None  # if the step is part of a fit
 
 
 class History:
@@ -39,52 +80,71 @@ class History:
         self.series: dict[tuple[Mode, Execution, bool], Series] = {}
         self.dropped = Dropped()
         self.stopwatch = Stopwatch()
+        self.wall_clock = WallClock()
+        self.evidence = Evidence()
         self._started: set[tuple[Mode, Execution, bool]] = set()  # outlives `clear`
 
-    def add(
-        self, steps: Iterable[Step], patterns: StepPatterns, lifecycle: LifecycleRecorder
-    ) -> None:
+    def add(self, steps: Iterable[Step], context: Context) -> None:
         steps = [step for step in steps if step.pieces or step.sums]
         for is_long, group in groupby(steps, key=lambda step: bool(step.sums)):
             alike = list(group)
             if is_long:
-                parts = [step.summed() for step in alike]
+                parts = [step.summed(context.pauses) for step in alike]
                 intervals = Intervals.joined(parts)
                 sizes = [len(part.payers) for part in parts]
             else:
-                intervals = Intervals.of([step.pieces for step in alike])
+                intervals = Intervals.of([step.pieces for step in alike], context.pauses)
                 sizes = [step.size - len(step.pieces) for step in alike]
-            self._add(alike, intervals, list(accumulate(sizes, initial=0)), patterns, lifecycle)
+            self._add(alike, intervals, list(accumulate(sizes, initial=0)), context)
+        for series in self.series.values():
+            series.timeline.digest()
+
+    def finish(self, series: Series) -> None:
+        """Count what was held back for later steps. Do this once, on a copy."""
+        series.timeline.add_gap(self.wall_clock.take_rest(series.mode, series.in_own_loop))
+        series.show_lone_first_step()
+        series.timeline.digest(is_last=True)
 
     def _add(
-        self,
-        steps: list[Step],
-        intervals: Intervals,
-        edges: list[int],
-        patterns: StepPatterns,
-        lifecycle: LifecycleRecorder,
+        self, steps: list[Step], intervals: Intervals, edges: list[int], context: Context
     ) -> None:
         faults = np.maximum.reduceat(intervals.faults, edges[:-1]).tolist()
-        destinations = map(
-            self._destination, steps, patterns.of(intervals, pairwise(edges)), faults
-        )
+        gc = (np.add.reduceat(intervals.gc, edges[:-1]) / 1e9).tolist()
+        patterns = context.patterns.of(intervals, pairwise(edges))
 
-        first = 0
-        for destination, alike in groupby(destinations):
-            last = first + len(list(alike))
-            part, first = intervals.part(edges[first], edges[last]), last
+        last = 0
+        for destination, alike in groupby(map(self._destination, steps, patterns, faults)):
+            first, last = last, last + len(list(alike))
             if destination is None:
+                for step, fault in zip(steps[first:last], faults[first:last], strict=True):
+                    self.wall_clock.carry(step, is_untimed=bool(fault))
                 continue
-            totals, pattern, fit_mode = destination
+            series, is_warm_up, pattern, fit_mode = destination
+            part = intervals.part(edges[first], edges[last])
             seconds = pattern.seconds(part)
-            totals.add(pattern, part, seconds)
+            (series.warm_up if is_warm_up else series.timed).add(pattern, part, seconds)
+            if is_warm_up and not series.timeline.steps:
+                series.first = pattern, part.part(0, pattern.length)
+            gaps = self._gaps_of(steps[first:last], series)
+            series.timeline.add(
+                pattern, steps[first:last], gaps, seconds, gc[first:last], is_warm_up
+            )
             for (mode, phase), span in PHASE_SPANS.items():
-                if mode == fit_mode and (figure := Figure("phase", phase)) in pattern.figures:
-                    lifecycle.add(span, seconds[:, pattern.figures.index(figure)].tolist())
+                if mode == fit_mode and phase in pattern.phases:
+                    context.lifecycle.add(span, seconds[:, pattern.phases[phase]].tolist())
+
+    def _gaps_of(self, steps: list[Step], series: Series) -> list[Gap]:
+        is_new, is_compiled = not series.timeline.steps, series.execution != "eager"
+        return [
+            self.wall_clock.gap_of(step, series.mode, is_new and not index, is_compiled)
+            for index, step in enumerate(steps)
+        ]
 
     def clear(self) -> None:
         self.series.clear()
         self.stopwatch.clear()
+        self.wall_clock.clear()
+        self.evidence = Evidence()
         self.dropped = Dropped()
 
     def best(self, mode: Mode) -> Series | None:
@@ -95,19 +155,13 @@ class History:
             default=None,
         )
 
-    def _destination(
-        self, step: Step, pattern: StepPattern, fault: int
-    ) -> tuple[Totals, StepPattern, Mode | None] | None:
-        """Where a step is counted, and its mode if it is part of a fit."""
+    def _destination(self, step: Step, pattern: StepPattern, fault: int) -> _Destination | None:
         if not pattern.ran_model:  # it is another model's step, or one that has no markers
             return None
         if fault:
             self.dropped.steps[Fault(fault)] += 1
             self.dropped.spoilt += step.size + sum(int(each.repeats.sum()) for each in step.sums)
             return None
-        return self._totals_for(step, pattern), pattern, step.mode if step.in_fit else None
-
-    def _totals_for(self, step: Step, pattern: StepPattern) -> Totals:
         mode: Mode = step.mode or ("train" if pattern.has_backward else "predict")
         key = (mode, pattern.execution, bool(pattern.streams))
         if key not in self.series:
@@ -118,4 +172,5 @@ class History:
         series = self.series[key]
         series.of_calls = bool(step.called)
         series.calls_parts |= bool(step.called - {None})
-        return series.warm_up if warm_up else series.timed
+        series.in_own_loop = step.loop is None
+        return _Destination(series, warm_up, pattern, step.mode if step.in_fit else None)

@@ -8,6 +8,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from layerclock._analysis.pauses import Pauses
+from layerclock._model.records import EXECUTIONS
+
 Records: TypeAlias = NDArray[np.void]
 Nanoseconds: TypeAlias = NDArray[np.int64]
 
@@ -35,29 +38,39 @@ class Intervals(NamedTuple):
     host_starts: Nanoseconds  # when the host queued those markers
     host_ends: Nanoseconds
     repeats: NDArray[np.int64]  # how many intervals each stands for: 1, unless they are `summed`
+    gc: Nanoseconds  # the delay by garbage collection, which `lengths` leaves out
+    host_lengths: Nanoseconds  # without garbage collection too
 
     @classmethod
-    def of(cls, steps: Sequence[Sequence[Records]]) -> Intervals:
+    def of(cls, steps: Sequence[Sequence[Records]], pauses: Pauses) -> Intervals:
         """Each step is in pieces. A piece has one interval fewer than it has records."""
         pieces = [piece for step in steps for piece in step]
         records = join(pieces)
         opening = np.delete(np.arange(len(records)), np.cumsum(list(map(len, pieces))) - 1)
         closing = opening + 1
         host = times = measured = records["time"]
+        # A collection holds up only Python, and a GPU only once that has worked off its queue.
+        in_python = records["execution"][opening] == EXECUTIONS.index("eager")
+        gc = host_gc = pauses.gc.within(host[opening], host[closing]) * in_python
         if records["stream"].any():
             measured = np.concatenate(list(map(_measured, pieces)))
-            times = np.concatenate([_placed(join(step)) for step in steps])
+            times = np.concatenate([placed(join(step)) for step in steps])
+            gc = np.minimum(pauses.gc.within(times[opening], host[closing]), host_gc)
+        lengths = measured[closing] - measured[opening]
+        gc = np.minimum(gc, np.maximum(lengths, 0))
         return cls(
             payers=records["code"][opening],
             executions=records["execution"][opening],
             streams=records["stream"][closing],
             faults=np.maximum(records["fault"][opening], records["fault"][closing]),
-            lengths=measured[closing] - measured[opening],
+            lengths=lengths - gc,
             starts=times[opening],
             ends=times[closing],
             host_starts=host[opening],
             host_ends=host[closing],
             repeats=np.ones(len(opening), np.int64),
+            gc=gc,
+            host_lengths=host[closing] - host[opening] - host_gc,
         )
 
     @classmethod
@@ -84,13 +97,15 @@ class Intervals(NamedTuple):
             ends=host_ends + first.ends - first.host_ends,
             host_ends=host_ends,
             repeats=total(whole.repeats),
+            gc=total(whole.gc),
+            host_lengths=total(whole.host_lengths),
         )
 
     def part(self, start: int, stop: int) -> Intervals:
         return Intervals._make([column[start:stop].copy() for column in self])
 
 
-def _placed(step: Records) -> Nanoseconds:
+def placed(step: Records) -> Nanoseconds:
     """The times of markers on the host's clock. None is before the one that it follows."""
     on_gpu = step["device_time"] + step["offset"]
     return np.maximum.accumulate(np.where(step["stream"] > 0, on_gpu, step["time"]))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
+import time
 
 from layerclock import _core
 from layerclock._analysis.batches import Batches
 from layerclock._analysis.collector import collector
-from layerclock._analysis.history import History
+from layerclock._analysis.history import Context, History
 from layerclock._analysis.intervals import Records, select
 from layerclock._analysis.lifecycle_recorder import LifecycleRecorder
+from layerclock._analysis.pauses import Pauses
 from layerclock._analysis.steps import StepCutter
 from layerclock._analysis.totals import StepPatterns
 from layerclock._locks import new_lock
@@ -19,16 +21,16 @@ from layerclock._model.records import Payer, Signal
 class Journal:
     """Hands out the numbers that markers carry, and keeps what their records add up to."""
 
-    def __init__(self) -> None:
+    def __init__(self, pauses: Pauses = collector.pauses) -> None:
         self.payers: list[Payer] = []
         self.lifecycle = LifecycleRecorder()
         self.batches = Batches(self.lifecycle)
         self._numbers: dict[Payer, int] = {}
         self._numbering = new_lock()  # not the collector's, which a report holds for long
         self.start = 0  # the position before which records do not count
-        self._patterns = StepPatterns(self.payers)
+        self._patterns, self._pauses = StepPatterns(self.payers), pauses
         self._history = History()
-        self.cutter = StepCutter(self._history.dropped)
+        self.cutter = StepCutter(self._history.dropped, pauses)
         self.stopwatch = self._history.stopwatch
         self.warm_ups = 0  # those that Python has signalled
         self.channel = 0  # its number in the records, which the collector hands out
@@ -48,12 +50,16 @@ class Journal:
         self.warm_ups += signal is Signal.WARM_UP
         _core.write((self.channel, signal, 0), thread_id)
 
+    def note_trace(self) -> None:
+        """The model is being traced, perhaps for the step that comes next."""
+        self._history.wall_clock.note_trace(time.monotonic_ns())
+
     def snapshot(self) -> History:
         """A private copy of all whole steps so far."""
         unreached = collector.collect_all()
         with collector.lock:
             history = copy.deepcopy(self._history)
-            history.add(self.cutter.waiting(), self._patterns, self.lifecycle)
+            history.add(self.cutter.waiting(), self._context)
             history.dropped.under_way = self.cutter.under_way
             history.dropped.stuck_seconds = collector.stuck_seconds if unreached else None
             return history
@@ -62,7 +68,7 @@ class Journal:
         unreached = collector.collect_all()
         with collector.lock:
             # One of these may be the first step, and then the next is not.
-            self._history.add(self.cutter.waiting(), self._patterns, self.lifecycle)
+            self._history.add(self.cutter.waiting(), self._context)
             self._history.clear()
             self.batches.clear()
             self.lifecycle.clear()
@@ -78,8 +84,18 @@ class Journal:
         if lost and (len(records) or self.cutter.busy):
             self.cutter.lose(lost)
             self.stopwatch.forget_running()
-        if (is_stopwatch := records["code"] <= Signal.STOPWATCH_START).any():
+            self._history.wall_clock.lose()
+        if not len(records):
+            return
+        self._history.evidence.take(collector.monitor, *map(int, records["time"][[0, -1]]))
+        is_activity = records["code"] == Signal.ACTIVITY
+        is_stopwatch = (records["code"] <= Signal.STOPWATCH_START) & ~is_activity
+        if is_stopwatch.any():
             self.stopwatch.feed(select(records, is_stopwatch))
-            records = select(records, ~is_stopwatch)
-        if len(records):
-            self._history.add(self.cutter.feed(records), self._patterns, self.lifecycle)
+        steps, pieces = self.cutter.feed(select(records, ~(is_activity | is_stopwatch)))
+        self._history.wall_clock.feed(pieces, select(records, is_activity), self._pauses)
+        self._history.add(steps, self._context)
+
+    @property
+    def _context(self) -> Context:
+        return Context(self._patterns, self.lifecycle, self._pauses)

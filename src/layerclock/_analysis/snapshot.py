@@ -12,6 +12,8 @@ from layerclock._analysis.journal import Journal
 from layerclock._analysis.merging import straggler_of
 from layerclock._analysis.notes import regions_without_rows, row_note, series_notes
 from layerclock._analysis.overhead import Overhead
+from layerclock._analysis.run_summary import run_of, shifts_of, stalls_of
+from layerclock._analysis.shifts import Place, Places
 from layerclock._analysis.spans import nested_spans
 from layerclock._analysis.totals import LEAD, Figure, Totals
 from layerclock._errors import LayerclockError
@@ -59,6 +61,9 @@ def take_snapshot(
     callbacks = journals[0].batches.callback_timings()
     lifecycle = journals[0].lifecycle.snapshot()
 
+    places: Places = {layer.number: Place(layer.path, layer.parent) for layer in layers}
+    batch_size = journals[0].batches.mean_size(mode)
+
     def overhead_of(series: Series) -> Overhead | None:
         since = int(series.shown.latest[0].host_starts[0])
         return histories[0].stopwatch.overhead(series.mode, since)
@@ -67,6 +72,7 @@ def take_snapshot(
         series = history.best(mode)
         if series is None:
             return None
+        history.finish(series)
         totals, overhead = series.shown, overhead_of(series)
         timings = totals.statistics.timings()
 
@@ -122,6 +128,9 @@ def take_snapshot(
             _warmup_seconds=series.warm_up.statistics.total(Figure("step")),
             _only_warmup=not series.timed.steps,
             _steps_are_calls=series.of_calls,
+            shifts=shifts_of(series, places),
+            stalls=stalls_of(series, places),
+            _run=run_of(series, places, history.evidence.machine(), batch_size),
         )
 
     replicas = [

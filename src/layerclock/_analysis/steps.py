@@ -6,11 +6,13 @@ from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from layerclock._analysis.dropped import Dropped
-from layerclock._analysis.intervals import Intervals, Records, join, select
+from layerclock._analysis.intervals import Intervals, Records, join, placed, select
+from layerclock._analysis.pauses import Pauses
 from layerclock._model.records import Mode, Signal, read_run_tag
 
 # A call of the model waits for its backward pass only while the waiting calls stay within these.
@@ -43,16 +45,32 @@ class Step:
     called: set[int | None] = field(default_factory=set)
     resumed: Counter[tuple[int, int]] = field(default_factory=Counter)  # by call
     past_forward: bool = False
+    # What `WallClock` has found.
+    start: int = 0
+    loop: Mode | None = None  # the trainer's loop that it ran in
+    wall: float = 0.0  # the seconds in which no other step of the model ran
+    gaps: list[dict[str, float]] = field(default_factory=list)  # before it, then between its pieces
 
-    def extend(self, pieces: Sequence[Records], warm_up: bool) -> None:
+    def extend(self, pieces: Sequence[Records], warm_up: bool, pauses: Pauses) -> None:
         self.pieces += pieces
         self.size += sum(map(len, pieces))
         self.warm_up |= warm_up
         if self.size > MAX_STEP_RECORDS:
-            self.sums, self.pieces, self.size = [self.summed()], [], 0
+            self.sums, self.pieces, self.size = [self.summed(pauses)], [], 0
 
-    def summed(self) -> Intervals:
-        return Intervals.summed(self.sums + ([Intervals.of([self.pieces])] if self.pieces else []))
+    def summed(self, pauses: Pauses) -> Intervals:
+        latest = [Intervals.of([self.pieces], pauses)] if self.pieces else []
+        return Intervals.summed(self.sums + latest)
+
+
+class Piece(NamedTuple):
+    """When a piece of a step ran. On a GPU, it starts later than it was queued."""
+
+    queued: int
+    start: int
+    end: int
+    step: Step
+    warm_up: bool
 
 
 @dataclass
@@ -72,8 +90,9 @@ class _Thread:
 class StepCutter:
     """Takes records in batches of any size, and gives out steps once they are whole."""
 
-    def __init__(self, dropped: Dropped) -> None:
-        self.dropped = dropped
+    def __init__(self, dropped: Dropped, pauses: Pauses) -> None:
+        self.dropped, self._pauses = dropped, pauses
+        self._pieces: list[Piece] = []
         self._finished: list[Step] = []
         self._threads: dict[int, _Thread] = {}
         self._calls: dict[tuple[int, int], list[Step]] = {}  # by thread and tag, oldest first
@@ -82,8 +101,8 @@ class StepCutter:
         self._warm_ups: deque[int] = deque(maxlen=2**14)
         self._last_warm_up_used = -1
 
-    def feed(self, records: Records) -> list[Step]:
-        """Read more records, and return the steps that they complete."""
+    def feed(self, records: Records) -> tuple[list[Step], list[Piece]]:
+        """Read more records, and return the steps and the pieces that they complete."""
         is_warm_up = records["code"] == Signal.WARM_UP
         if is_warm_up.any():
             self._warm_ups.extend(np.sort(records["time"][is_warm_up]).tolist())
@@ -92,7 +111,8 @@ class StepCutter:
             self._read_thread(thread, select(records, records["thread_id"] == thread))
         self._limit_waiting()
         finished, self._finished = self._finished, []
-        return finished
+        pieces, self._pieces = self._pieces, []
+        return finished, pieces
 
     def lose(self, count: int) -> None:
         """Records are missing here, so no unfinished step can be trusted."""
@@ -128,14 +148,20 @@ class StepCutter:
         (positions,) = np.nonzero(records["code"] < 0)
         signals, tags = (records[name][positions].tolist() for name in ("code", "tag"))
         times = records["time"]
+        reached = np.maximum(placed(records), times) if records["stream"].any() else times
         # If a run's first records were overwritten, a later one says whether it is of a fit.
         ends = (tag for signal, tag in zip(signals, tags, strict=True) if signal in _TAGGED)
         in_fit = read_run_tag(next(ends, 0))[1]
         start = 0
         for end, signal, tag in zip(positions.tolist(), signals, tags, strict=True):
             if thread.step is not None and end > start:
-                warm_up = self._saw_warm_up(int(times[start]), int(times[end]))
-                thread.step.extend([records[start : end + 1]], warm_up)
+                queued = times.item(start)
+                warm_up = self._saw_warm_up(queued, times.item(end))
+                thread.step.extend([records[start : end + 1]], warm_up, self._pauses)
+                if signal != Signal.ABORT:
+                    owner = (thread.ended if signal == Signal.RUN_END else None) or thread.step
+                    piece = Piece(queued, reached.item(start), reached.item(end), owner, warm_up)
+                    self._pieces.append(piece)
                 if thread.in_region:
                     self.dropped.region_payers.add(int(records["code"][start]))
             if signal == Signal.PART:
@@ -177,7 +203,7 @@ class StepCutter:
         if ended is not None:
             if signal == Signal.RUN_END and step is not None:
                 ended.sums += step.sums
-                ended.extend(step.pieces, step.warm_up)
+                ended.extend(step.pieces, step.warm_up, self._pauses)
             self._finished.append(ended)
         if step in self._waiting:
             self._waiting_size += step.size

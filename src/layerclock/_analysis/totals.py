@@ -39,6 +39,16 @@ def _figures_of(payer: Payer) -> list[Figure]:
     return figures
 
 
+def _batch_size(payers: Sequence[Payer], repeats: Sequence[int], shape: Shape | None) -> int | None:
+    """The first axis of the model's input, summed over its calls in a step."""
+    sizes = [
+        (payer.batch_shape[0] or 0) * count
+        for payer, count in zip(payers, repeats, strict=True)
+        if payer.batch_shape and payer.in_model and not payer.backward
+    ]
+    return sum(sizes) or (shape[0] if shape else None)
+
+
 class StepPattern:
     """How to add up a step whose payers come in a given order. Most steps of a model share one."""
 
@@ -68,6 +78,12 @@ class StepPattern:
         self.ran_model = bool(self._in_model)
         self.has_backward = any(payer.in_model and payer.backward for payer in payers)
         self.batch_shape = next((s.batch_shape for s in payers if s.batch_shape is not None), None)
+        self.batch_size = _batch_size(payers, intervals.repeats.tolist(), self.batch_shape)
+        # The figures that do not overlap, and add up to the step.
+        self.own = {f: i for i, f in enumerate(terms) if f.phase and f.kind in ("self", "outside")}
+        self.phases = {f.phase: i for i, f in enumerate(terms) if f.kind == "phase"}
+        self.trained = {layer for payer in payers if payer.backward for layer in payer.layers}
+        self.frozen = self.layers - self.trained if self.has_backward else set()
         # Python brackets even a compiled step, so ask the records nearest to the layers.
         witness = max(
             range(len(payers)), key=lambda i: (payers[i].in_model, bool(payers[i].layers))
@@ -78,7 +94,7 @@ class StepPattern:
         """A row for each of some steps of this pattern, and a column for each figure."""
         columns = [self._add_up(steps.lengths)]
         if self.streams:
-            columns.append(self._add_up(steps.host_ends - steps.host_starts))
+            columns.append(self._add_up(steps.host_lengths))
             leads = (steps.ends - steps.host_ends).reshape(-1, self.length)[:, self._in_model]
             columns.append(np.median(leads, axis=1, keepdims=True))
         return np.hstack(columns) / 1e9
@@ -136,3 +152,8 @@ class Totals:
         self.first_seen |= dict.fromkeys(new, int(steps.host_ends[:length].max()))
         latest = range(count)[-LATEST_STEPS:]
         self.latest.extend(steps.part(i * length, (i + 1) * length) for i in latest)
+
+    def add_as_first(self, pattern: StepPattern, step: Intervals) -> None:
+        later = list(self.latest)
+        self.add(pattern, step, pattern.seconds(step))
+        self.latest = deque([step, *later], maxlen=LATEST_STEPS)

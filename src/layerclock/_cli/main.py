@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 import layerclock
-from layerclock._cli import doctor, saved_model, script
+from layerclock._cli import doctor, live, saved_model, script
 from layerclock._errors import gist, log
 from layerclock._export import saving
 from layerclock._export.tables.lines import SORTS
@@ -66,7 +66,13 @@ def _export(options: argparse.Namespace) -> int:
 
 
 def _compare(options: argparse.Namespace) -> int:
-    comparison = layerclock.compare(options.before, options.after)
+    sides = options.runs or [options.before, options.after]
+    if len(sides) != 2 or not all(sides) or (options.runs and (options.before or options.after)):
+        raise ValueError(
+            "compare takes two files, or several runs as in: --before a1.json a2.json "
+            "--after b1.json b2.json"
+        )
+    comparison = layerclock.compare(*sides)
     print(comparison)
     if options.fail_above is None:
         return 0
@@ -77,7 +83,13 @@ def _compare(options: argparse.Namespace) -> int:
         print(
             f"layerclock: more than {options.fail_above * 100:g}% slower: {names}", file=sys.stderr
         )
-    return _FAILED_GATE if slower else 0
+        return _FAILED_GATE
+    if comparison._may_hide(options.fail_above):
+        raise layerclock.LayerclockError(
+            "cannot tell a regression from a change in the machine. Run both sides again on one "
+            "quiet machine, best several times each."
+        )
+    return 0
 
 
 def _count(text: str) -> int:
@@ -124,7 +136,7 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(command=function)
         return added
 
-    run = command("run", script.run, "Run a script, and time the Keras models that it trains.")
+    run = command("run", script.run, "Run a script, and time the Keras models that it runs.")
     model = command("model", saved_model.run, "Time a saved .keras model on generated input.")
     for timing in (run, model):
         add = timing.add_argument
@@ -136,6 +148,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--only", action="append", metavar="GLOB", help="Time the layers whose path matches.")
 
     add = run.add_argument
+    add("--steps", type=_count, metavar="N", help="Stop the script after N steps past its first.")
     add("--cprofile", metavar="[FILE.prof]", help="Also save Python's own profile.")
     add("script", help="A Python file.")
     add("arguments", nargs=argparse.REMAINDER, help="Passed to the script.")
@@ -158,14 +171,21 @@ def _parser() -> argparse.ArgumentParser:
     add("--all", action="store_true", help="Show the whole tree, however long.")
     add("--lifecycle", action="store_true", help="Show the tree of the fit instead.")
 
+    add = command(
+        "watch", live.watch, "Show a profile live, while a run keeps saving it."
+    ).add_argument
+    add("profile", help="A .json file, as given to save_to or to run -o.")
+
     add = command("export", _export, "Convert a saved profile.").add_argument
     add("profile", help="A .json file.")
     add("output", nargs="+", help=f"{_FORMATS}.")
 
     add = command("compare", _compare, "Show what changed between two saved profiles.").add_argument
-    add("before", help="A .json file.")
-    add("after", help="A .json file.")
-    gate_help = "Exit with 1 if the step, a phase or a layer is this much slower, beyond noise."
+    add("runs", nargs="*", metavar="BEFORE AFTER", help="Two .json files.")
+    for side in ("before", "after"):
+        several = f"Instead, one or more runs from {side} the change."
+        add(f"--{side}", nargs="+", action="extend", default=[], metavar="FILE", help=several)
+    gate_help = "Exit with 1 if anything is this much slower beyond noise, and with 2 if undecided."
     add("--fail-above", type=_percentage, metavar="10%", help=gate_help)
 
     command("build", doctor.build, "Compile the marker op for this TensorFlow, if that is needed.")

@@ -1,4 +1,4 @@
-"""`layerclock run`: run a script as Python would, and report on the models that it trains."""
+"""`layerclock run`: run a script as Python would, and report on the models that it runs."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from layerclock._cli.stopping import StepLimit, exiting_on_sigterm
 from layerclock._errors import LayerclockError, log
 from layerclock._export import saving
 from layerclock._frameworks.script_watch import ScriptWatch
@@ -29,21 +30,25 @@ def run(options: argparse.Namespace) -> int:
         python_profile = Path(options.cprofile or f"{Path(options.script).stem}.cprofile.prof")
         saving.check_folder(python_profile := python_profile.absolute())
 
-    watch = ScriptWatch(Selection.parse(options.every, options.depth, options.only))
+    live = next((path for path in outputs if saving.suffix_of(path) == ".json"), None)
+    watch = ScriptWatch(Selection.parse(options.every, options.depth, options.only), live)
+    limit = StepLimit(options.steps, watch.sessions) if options.steps else None
     profiler, process = cProfile.Profile(), os.getpid()
-    try:
-        if python_profile:
-            profiler.enable()
-        return _execute(options.script, options.arguments)
-    finally:  # also when the script calls `sys.exit`, whose status is passed on
-        profiler.disable()
-        if os.getpid() == process:  # and not a fork of it
-            _report(watch.profiles(), outputs)
+    with exiting_on_sigterm():
+        try:
             if python_profile:
-                profiler.create_stats()
-                _try_to_save(
-                    python_profile, lambda to: saving.write(to, marshal.dumps(profiler.stats))
-                )
+                profiler.enable()
+            return _execute(options.script, options.arguments)
+        finally:  # also when the script calls `sys.exit`, whose status is passed on
+            profiler.disable()
+            if limit:
+                limit.cancel()
+            if os.getpid() == process:  # and not a fork of it
+                _report(watch.finish(), outputs)
+                if python_profile:
+                    profiler.create_stats()
+                    stats = marshal.dumps(profiler.stats)
+                    _try_to_save(python_profile, lambda to: saving.write(to, stats))
 
 
 def _execute(script: str, arguments: Sequence[str]) -> int:
@@ -62,7 +67,7 @@ def _execute(script: str, arguments: Sequence[str]) -> int:
 
 def _report(profiles: Sequence[Profile], outputs: Sequence[Path]) -> None:
     if not profiles:
-        log.warning("layerclock: nothing was timed: the script trained no Keras model.")
+        log.warning("layerclock: nothing was timed: the script ran no Keras model.")
     for number, profile in enumerate(profiles, 1):
         for path in outputs:
             suffix = saving.suffix_of(path)

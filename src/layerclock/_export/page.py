@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import html
 from collections.abc import Iterator
 from importlib import resources
 
 from layerclock._analysis.costs import Cost, children_of, share
+from layerclock._export import page_run
 from layerclock._export.tables import prose, straggler
 from layerclock._export.tables.lines import Cell, Line, cells_of, line_of
-from layerclock._export.text import dimensions, duration, percent, printable, unit_for
+from layerclock._export.tables.verdict import verdict
+from layerclock._export.text import dimensions, duration, html_text, percent, unit_for
 from layerclock._export.trace import extent, steps_of
 from layerclock._model.profile import Profile, Row
 from layerclock._model.records import PASSES
 
 _OPEN_ROWS = 80  # a tree with more starts folded
 _LEVEL_PIXELS = 24
-
-
-def _text(content: str) -> str:
-    return html.escape(printable(content))
 
 
 def to_html(profile: Profile) -> str:
@@ -32,16 +29,21 @@ def to_html(profile: Profile) -> str:
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     title, steps = prose.header(profile)
-    sections = [*_summary(profile), *_phases(profile), *_timeline(profile), *_layers(profile)]
+    sections = [
+        x
+        for part in (_summary, page_run.section, _phases, _timeline, _layers)
+        for x in part(profile)
+    ]
     return "\n".join(
         [
             '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
             f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f"<title>{_text(profile.model)} · layerclock</title>",
+            f"<title>{html_text(profile.model)} · layerclock</title>",
             f"<style>{style}</style></head><body>",
-            f"<header><h1>{_text(profile.model)}</h1>",
-            f"<p>{_text(title.removeprefix(f'{profile.model}: '))}<br>{_text(steps)}</p></header>",
+            f"<header><h1>{html_text(profile.model)}</h1>",
+            f"<p>{html_text(title.removeprefix(f'{profile.model}: '))}<br>",
+            f"{html_text(steps)}</p></header>",
             *sections,
             f"<footer>Made by layerclock.</footer><script>{script}</script></body></html>\n",
         ]
@@ -50,11 +52,11 @@ def to_html(profile: Profile) -> str:
 
 def _summary(profile: Profile) -> Iterator[str]:
     several = len(profile.replicas) > 1
-    for verdict in (prose.verdict(profile), straggler.verdict(profile) if several else None):
-        if verdict:
-            yield f'<p class="verdict">{_text(verdict)}</p>'
+    for sentence in (verdict(profile), straggler.verdict(profile) if several else None):
+        if sentence:
+            yield f'<p class="verdict">{html_text(sentence)}</p>'
     for note in prose.warnings(profile):
-        yield f'<p class="warning">{_text(note)}</p>'
+        yield f'<p class="warning">{html_text(note)}</p>'
 
 
 def _phases(profile: Profile) -> Iterator[str]:
@@ -65,11 +67,11 @@ def _phases(profile: Profile) -> Iterator[str]:
         yield f'<i class="{phase}" style="width:{cost.weight / total:.3%}" title="{phase}"></i>'
     yield '</div><ul class="legend">'
     for phase, cost in costs.items():
-        amount = f"{duration(cost.median)} · {_text(percent(share(cost.weight, profile)))}"
+        amount = f"{duration(cost.median)} · {html_text(percent(share(cost.weight, profile)))}"
         yield f'<li><i class="{phase}"></i>{phase}<b>{amount}</b></li>'
     calls = prose.STEPS_ARE_CALLS if profile._steps_are_calls else None
     remarks = filter(None, [prose.callbacks(profile), prose.overhead(profile), calls])
-    yield f'</ul><p class="aside">{_text(" ".join(remarks))}</p></section>'
+    yield f'</ul><p class="aside">{html_text(" ".join(remarks))}</p></section>'
 
 
 def _timeline(profile: Profile) -> Iterator[str]:
@@ -96,11 +98,11 @@ def _timeline(profile: Profile) -> Iterator[str]:
         open_until[level:] = [event.end]
         tip = f"{event.path} {event.phase}: {duration(event.end - event.start)}".strip()
         place = f"left:{(event.start - start) / length:.4%};top:{level * _LEVEL_PIXELS}px"
-        label = f"<bdi>{_text(names.get(event.path, event.path) or event.phase)}</bdi>"
+        label = f"<bdi>{html_text(names.get(event.path, event.path) or event.phase)}</bdi>"
         spans.append(
             (
                 level,
-                f'<span class="{event.phase}{" layer" * bool(level)}" title="{_text(tip)}" '
+                f'<span class="{event.phase}{" layer" * bool(level)}" title="{html_text(tip)}" '
                 f'style="{place};width:{(event.end - event.start) / length:.4%}">{label}</span>',
             )
         )
@@ -128,8 +130,8 @@ def _layers(profile: Profile) -> Iterator[str]:
             line = lines[row.path]
             state = f' aria-expanded="{str(not folded).lower()}"' if children[row.path] else ""
             yield (
-                f'<tr data-level="{level}" data-path="{_text(row.path)}">'
-                f'<th scope="row" style="--level:{level}" title="{_text(row.path)}">'
+                f'<tr data-level="{level}" data-path="{html_text(row.path)}">'
+                f'<th scope="row" style="--level:{level}" title="{html_text(row.path)}">'
                 f"{_name(row, parent, line, state)}</th>"
                 f"{_facts(row)}{''.join(map(_number, cells[row.path]))}{_bars(line, longest)}</tr>"
             )
@@ -146,12 +148,12 @@ def _layers(profile: Profile) -> Iterator[str]:
     yield from below("", 0)
     legend = f"Times are medians in {unit_name} a step, and a parent includes its children."
     legend += f" {prose.clocks(profile) or ''} Click a heading to sort."
-    yield f'</tbody></table></div><p class="aside">{_text(legend)}</p></section>'
+    yield f'</tbody></table></div><p class="aside">{html_text(legend)}</p></section>'
 
 
 def _name(row: Row, parent: str, line: Line, state: str) -> str:
-    name = f"<bdi>{_text(row.path.removeprefix(f'{parent}/') + line.label)}</bdi>"
-    note = f"<small>{_text(row.note)}</small>" if row.note else ""
+    name = f"<bdi>{html_text(row.path.removeprefix(f'{parent}/') + line.label)}</bdi>"
+    note = f"<small>{html_text(row.note)}</small>" if row.note else ""
     return f"<button{state}>{name}</button>{note}" if state else name + note
 
 
@@ -159,12 +161,14 @@ def _facts(row: Row) -> str:
     shape = row.output_shape
     several = shape and any(isinstance(each, tuple) for each in shape)
     output = "" if shape is None else f"{len(shape)} outputs" if several else dimensions(shape)  # type: ignore[arg-type]
-    words = (f'<td class="word">{_text(each)}</td>' for each in (row.type, output))
+    words = (f'<td class="word">{html_text(each)}</td>' for each in (row.type, output))
     return "".join(words) + _number(Cell(row.params, f"{row.params:,}" if row.params else ""))
 
 
 def _number(cell: Cell) -> str:
-    return f'<td data-value="{-1 if cell.value is None else cell.value}">{_text(cell.text)}</td>'
+    return (
+        f'<td data-value="{-1 if cell.value is None else cell.value}">{html_text(cell.text)}</td>'
+    )
 
 
 def _bars(line: Line, longest: float) -> str:

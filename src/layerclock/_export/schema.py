@@ -6,6 +6,7 @@ later release, so a new field needs a new version, and a new sample in `tests/sa
 
 from __future__ import annotations
 
+import dataclasses
 from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -18,7 +19,12 @@ from layerclock._model.profile import COLUMNS, Profile, Row, Timing
 from layerclock._model.records import PHASES, OutputShape
 
 FORMAT = "layerclock profile"
-VERSION = max(column.since for column in COLUMNS.values())
+_SINCE = {
+    (kind, each.name): each.metadata.get("since", 1)
+    for kind in (Profile, Row)
+    for each in dataclasses.fields(kind)
+}
+VERSION: int = max(_SINCE.values())
 
 _LARGEST = 1e15
 MAX_DEPTH = 400  # no Python program nests its calls of layers deeper
@@ -171,7 +177,7 @@ def _codec(kind: Any, version: int) -> _Codec:
     fields = {
         name: _BY_FIELD.get((kind, name)) or _codec(hint, version)
         for name, hint in get_type_hints(kind).items()
-        if name != "_replicas" and (name not in COLUMNS or COLUMNS[name].since <= version)
+        if name != "_replicas" and _SINCE.get((kind, name), 1) <= version
     }
     if kind is Profile:
         fields["layers"] = _with_unique_paths(fields["layers"])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import html
+
 from rich.text import Text
 
 from layerclock._model.records import Shape
@@ -10,6 +12,10 @@ from layerclock._model.records import Shape
 def printable(text: str) -> str:
     """Spell out whatever a terminal would obey, such as escape codes and line breaks."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def html_text(content: str) -> str:
+    return html.escape(printable(content))
 
 
 def plain(content: str, style: str = "") -> Text:
@@ -48,3 +54,7 @@ def counted(count: int, noun: str) -> str:
 
 def dimensions(shape: Shape) -> str:
     return "×".join("?" if size is None else str(size) for size in shape) or "scalar"
+
+
+def rate(per_second: float, things: str) -> str:
+    return f"{per_second:,.0f} {things}/s" if per_second >= 99.5 else f"{per_second:.3g} {things}/s"

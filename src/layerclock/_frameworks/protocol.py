@@ -13,6 +13,7 @@ from layerclock._model.records import Execution, Mode
 from layerclock._runtime.registry import Registry
 from layerclock._runtime.scopes import Scope
 from layerclock._runtime.selection import Selection
+from layerclock._runtime.session import Session
 
 WriteScalars: TypeAlias = Callable[[Mapping[str, float], int], None]  # and the step
 
@@ -24,7 +25,7 @@ class Framework(Protocol):
 
     sessions: Registry[Any]
 
-    def instrument(self, model: Any, selection: Selection) -> None: ...
+    def instrument(self, model: Any, selection: Selection) -> Session: ...
     def report(self, model: Any, mode: Mode | None) -> Profile: ...
     def reset(self, model: Any) -> None: ...
     def remove(self, model: Any) -> None: ...

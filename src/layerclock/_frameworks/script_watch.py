@@ -1,74 +1,100 @@
-"""For `layerclock run`: instrument each model as a script starts to train it."""
+"""For `layerclock run`: instrument each model as a script starts to use it."""
 
 from __future__ import annotations
 
 import sys
 import weakref
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from layerclock._errors import LayerclockError, log
+from layerclock._frameworks.autosave import Autosave
 from layerclock._frameworks.dispatch import FRAMEWORKS, framework_for
 from layerclock._frameworks.patching import AfterImport
 from layerclock._frameworks.protocol import Framework
 from layerclock._model.profile import Profile
 from layerclock._runtime.selection import Selection
+from layerclock._runtime.session import Session
 
 
 @dataclass
-class _Trained:
+class _Used:
     model: weakref.ref[Any]
+    session: Session  # which can still report once the model is gone
+    is_trained: bool = False
     kept: Any = None  # the model, where no end of its training is known
-    profile: Profile | None = None  # as of the last end
 
 
 class ScriptWatch:
     """A library is hooked when the script imports it, as the script may first set it up."""
 
-    def __init__(self, selection: Selection) -> None:
-        self._selection = selection
-        self._trained: dict[int, _Trained] = {}  # by the id of the model, while that lives
-        self._all: list[_Trained] = []
+    def __init__(self, selection: Selection, save_to: Path | None) -> None:
+        """`save_to` is kept current with the first of the profiles."""
+        self._selection, self._save_to = selection, save_to
+        self._used: dict[int, _Used] = {}  # by the id of the model, while that lives
+        self._all: list[_Used] = []
+        self._autosave: Autosave | None = None
         sys.meta_path[:0] = [
             AfterImport(library, partial(follow, self))
             for entry in FRAMEWORKS
             for library, follow in entry.script_hooks.items()
         ]
 
-    def notice(self, model: Any, is_sure: bool, has_end: bool) -> Framework | None:
-        """The script is about to train `model` or, unless `is_sure`, just to call it.
+    def notice(self, model: Any, trains: bool | None, has_end: bool) -> Framework | None:
+        """The script is about to run `model`. With `trains` None, it just calls it.
 
-        Return its framework if it is being trained. With `has_end`, `update` will be called then.
+        Return its framework if it is timed. With `has_end`, `update` will be called then.
         """
         try:
             framework = framework_for(model)
-            if framework.sessions.own_runs or not (is_sure or framework.records_gradients()):
+            if framework.sessions.own_runs:
                 return None
-            trained = self._trained.get(id(model))
-            if trained is None or trained.model() is not model:
-                trained = self._trained[id(model)] = _Trained(weakref.ref(model))
-                self._all.append(trained)
-                if id(model) not in framework.sessions:  # else the script has its own settings
-                    framework.instrument(model, self._selection)
-            trained.kept = None if has_end else model
+            trains = framework.records_gradients() if trains is None else trains
+            used = self._used.get(id(model))
+            if used is None or used.model() is not model:
+                if not trains and any(each.is_trained for each in self._all):
+                    return None
+                # The script may have instrumented it with settings of its own.
+                session = framework.sessions.get(id(model))
+                session = session or framework.instrument(model, self._selection)
+                used = self._used[id(model)] = _Used(weakref.ref(model), session)
+                self._all.append(used)
+            used.session = framework.sessions.get(id(model), used.session)
+            used.is_trained |= trains
+            used.kept = None if has_end else model
+            self._save_first()
         except Exception as error:
             log.warning("layerclock: %r is not timed. %s", model.name, error)
             return None
         return framework
 
     def update(self, model: Any) -> None:
-        """Take its profile now, since a search may drop its models one by one."""
-        with suppress(LayerclockError):
-            self._trained[id(model)].profile = framework_for(model).report(model, None)
+        """Look at its layers now, since a search may drop its models one by one."""
+        used = self._used[id(model)]
+        used.session = framework_for(model).sessions.get(id(model), used.session)
+        used.session.describe()
 
-    def profiles(self) -> list[Profile]:
-        for each in self._all:
+    def sessions(self) -> list[Session]:
+        """Those of the models that were trained, or if there are none, of all."""
+        trained = [each for each in self._all if each.is_trained]
+        return [each.session for each in trained or self._all]
+
+    def finish(self) -> list[Profile]:
+        if self._autosave:
+            self._autosave.cancel()
+        profiles = []
+        for session in self.sessions():
             try:
-                if (model := each.model()) is not None:
-                    each.profile = framework_for(model).report(model, None)
+                profiles.append(session.report(None))
             except LayerclockError as error:
-                if each.profile is None:
-                    log.warning("layerclock: %s", error)
-        return [each.profile for each in self._all if each.profile]
+                log.warning("layerclock: %s", error)
+        return profiles
+
+    def _save_first(self) -> None:
+        first, saving = self.sessions()[0], self._autosave
+        if self._save_to and not (saving and saving.session is first):
+            if saving:
+                saving.cancel()
+            self._autosave = Autosave(first, self._save_to)

@@ -14,7 +14,11 @@ Verdict: TypeAlias = Literal["slower", "faster", "noise"]
 
 @dataclass(frozen=True)
 class Change:
-    """A step, a phase or a layer. The times are median seconds, or None if it did not run."""
+    """A step, a phase, a layer or a part of the run, in seconds a step. None if it did not run.
+
+    The times are medians, but means for a part of the run. They are per sample if the batch size
+    differs.
+    """
 
     name: str
     before: float | None
@@ -23,6 +27,7 @@ class Change:
     forward: Change | None = None  # a layer's passes
     backward: Change | None = None
     _depth: int = field(default=0, repr=False)
+    _is_undecided: bool = field(default=False, repr=False)  # beyond noise, but for the machine
 
     @property
     def change(self) -> float | None:
@@ -49,14 +54,24 @@ class Comparison(Displayable):
     removed: tuple[str, ...]
     warnings: tuple[str, ...]
     _is_conclusive: bool
+    parts: Mapping[str, Change] = field(default_factory=dict)  # of the run's wall time
+    _per_sample: bool = False
+    _runs: tuple[int, int] = (1, 1)
+    _machine_differs: bool = False
+    _hidden: float = 0.0  # the most that a worse machine before may hide of the step's change
 
     def regressions(self, above: float = 0.0) -> list[Change]:
-        """The step, phases and layers that are slower beyond noise, by more than this fraction."""
-        return [
-            each
-            for each in (self.step, *self.phases.values(), *self.layers)
-            if each.verdict == "slower" and (each.change is None or each.change > above)
-        ]
+        """All that is slower beyond noise, by more than this fraction."""
+        return [each for each in self._above(above) if each.verdict == "slower"]
+
+    def _may_hide(self, fraction: float) -> bool:
+        """Whether a change in the machine leaves a regression of that size open."""
+        undecided = any(each._is_undecided for each in self._above(fraction))
+        return self._machine_differs and (undecided or self._hidden > fraction)
+
+    def _above(self, fraction: float) -> list[Change]:
+        changes = (self.step, *self.phases.values(), *self.layers, *self.parts.values())
+        return [x for x in changes if x._seconds > 0 and (x.change is None or x.change > fraction)]
 
     def __getitem__(self, key: str) -> Change:
         found = [each for each in self.layers if each.name == key]

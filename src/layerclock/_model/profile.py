@@ -12,6 +12,7 @@ from layerclock._errors import UnknownNameError, suggest
 from layerclock._model.display import Displayable
 from layerclock._model.lifecycle import Lifecycle
 from layerclock._model.records import PHASES, Clock, Execution, Mode, OutputShape, Phase, Shape
+from layerclock._model.run import Run, Shift, Stall
 
 if TYPE_CHECKING:
     from layerclock._export.tables.table import Table
@@ -70,11 +71,11 @@ class Column(NamedTuple):
     host: bool = False  # of a `Timing`: on a GPU, the host's time to queue the work
     statistics: tuple[str, ...] = ()  # of a `Timing`: those that a sheet has
     heading: str | None = None  # makes it a count. A `Profile` may have the total, by that name.
-    since: int = 1  # the version of the saved format that added it
 
 
-def _column(*args: Any, **kwargs: Any) -> dict[str, Column]:
-    return {"column": Column(*args, **kwargs)}
+def _column(*args: Any, since: int = 1, **kwargs: Any) -> dict[str, Any]:
+    """`since` is the version of the saved format that added a field, here and in `Profile`."""
+    return {"column": Column(*args, **kwargs), "since": since}
 
 
 _ALL, _MEDIAN = ("median", "mean", "p95", "min", "max"), ("median",)
@@ -164,7 +165,10 @@ class Profile(Displayable):
     _steps_are_calls: bool
     _worker: int | None = None
     _replicas: tuple[Profile, ...] = ()
-    bootstraps: int | None = None  # in an encrypted run
+    bootstraps: int | None = field(default=None, metadata={"since": 2})  # in an encrypted run
+    shifts: tuple[Shift, ...] = field(default=(), metadata={"since": 3})  # largest first
+    stalls: tuple[Stall, ...] = field(default=(), metadata={"since": 3})  # longest first
+    _run: Run | None = field(default=None, metadata={"since": 3})
 
     @property
     def replicas(self) -> tuple[Profile, ...]:
@@ -223,10 +227,19 @@ class Profile(Displayable):
         save(self, path)
 
     def plot(self, *, top: int | None = CHART_LAYERS, ax: Any = None) -> Any:
-        """Draw the `top` slowest layers as bars, on `ax` if given. Return matplotlib's figure."""
+        """Draw the `top` slowest layers as bars, and the run over time. Return the figure.
+
+        With `ax`, draw only the bars, on those axes.
+        """
         from layerclock._export.charts.chart import chart_of
 
         return chart_of(self, top).plot(ax)
+
+    def scalars(self) -> dict[str, float]:
+        """The main figures in one flat dict, for TensorBoard, W&B or MLflow. Times are seconds."""
+        from layerclock._export.scalars import scalars_of
+
+        return scalars_of(self)
 
     def to_dataframe(self) -> Any:
         """A pandas DataFrame with a row for each layer, in seconds."""

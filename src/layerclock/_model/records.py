@@ -69,6 +69,7 @@ class Signal(IntEnum):
     # Around a step, timed or not, to compare the two. They have a `stopwatch_tag`, and cut nothing.
     STOPWATCH_START = -14
     STOPWATCH_STOP = -15
+    ACTIVITY = -16  # the tag says what goes on outside timed steps from now on: see `activity.py`
 
 
 class Fault(IntEnum):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import gc
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
+from layerclock import _core
 from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError, log, unsupported_versions
 from layerclock._locks import new_lock
@@ -45,6 +47,8 @@ class Registry(dict[int, AnySession]):
                 self._finalizers[key].atexit = False
             self[key] = session
             self.changes += 1
+            if _core.on_garbage_collection not in gc.callbacks:
+                gc.callbacks.append(_core.on_garbage_collection)
             try:
                 yield previous
             except BaseException:
@@ -111,6 +115,8 @@ class Registry(dict[int, AnySession]):
             self._installed.clear()
         if not any(self.instances):  # all frameworks share the CUDA events
             collector.release_events()
+            with suppress(ValueError):
+                gc.callbacks.remove(_core.on_garbage_collection)
 
 
 def not_instrumented(name: str) -> LayerclockError:

@@ -39,6 +39,10 @@ class Sampler:
         early = self._untimed <= _FIRST_MEASURED
         return False, self._untimed > 1 and (early or count + 1 == self._chosen)
 
+    @property
+    def has_left_out_one(self) -> bool:
+        return self._untimed == 1
+
     def skip(self) -> bool:
         """Count the next step if it is neither timed nor measured, as most are."""
         if self._owed or self._untimed < _FIRST_MEASURED or self._count + 1 >= self._chosen:

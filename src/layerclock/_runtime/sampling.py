@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 
 from layerclock import _core
 from layerclock._analysis.overhead import stopwatch_tag
+from layerclock._model.activity import Task
 from layerclock._model.records import Mode, Signal
 from layerclock._runtime.registry import guarded, stop_timing
 from layerclock._runtime.scopes import Kind, Scope
@@ -17,8 +18,14 @@ class SampledStep:
     """One step of one model, from its making until `end`."""
 
     def __init__(
-        self, tracker: ThreadTracker, session: Session, loop: Hashable, mode: Mode | None
+        self,
+        tracker: ThreadTracker,
+        session: Session,
+        loop: Hashable,
+        mode: Mode | None,
+        steps: int,
     ) -> None:
+        """`steps` is how many it counts as if it is not timed."""
         self._tracker, self._session = tracker, session
         self._warm_ups = session.journal.warm_ups
         if (loop, mode) not in session.samplers:
@@ -27,9 +34,12 @@ class SampledStep:
         self.timed, measured = (False, False) if session.paused else self._sampler.next()
         if self.timed:
             tracker.skipping.discard(session)
+            session.activities.end_untimed()
         else:
             tracker.skipping.add(session)
             _signal(session, tracker, Signal.SKIP_BEGIN)
+            session.activities.begin(self._task(mode), steps)
+        self._awaits_backward = mode == "train" and session.activities.loop is None
         self._stream: int | None = None  # of the stopwatch, if it runs
         if measured and session.can_measure_overhead:
             stream = tracker.stream_of(session.replicas[0])
@@ -37,14 +47,21 @@ class SampledStep:
             self._press(Signal.STOPWATCH_START)
 
     @guarded
-    def end(self, failed: bool, is_whole: bool) -> None:
-        """`is_whole` if no backward pass of it is still to come."""
-        if is_whole and not self.timed:
+    def end(self, failed: bool, is_block: bool, is_trainers: bool) -> None:
+        """Unless it is a step block or a trainer's step, its backward pass may be still to come."""
+        if is_block and not self.timed:
             _signal(self._session, self._tracker, Signal.SKIP_END)
+        if not self.timed and (is_block or is_trainers or failed or not self._awaits_backward):
+            self._session.activities.end_untimed()
         if not failed and self._session.journal.warm_ups == self._warm_ups:
             self._press(Signal.STOPWATCH_STOP)
         elif self.timed:
             self._sampler.repeat()
+
+    def _task(self, mode: Mode | None) -> Task:
+        if mode in ("test", "predict") and self._session.activities.loop is None:
+            return "untimed_inference"
+        return "first_untimed" if self._sampler.has_left_out_one else "untimed"
 
     def _press(self, signal: Signal) -> None:
         if self._stream is not None:
@@ -67,8 +84,12 @@ class Sample:
         starting: Iterable[Session],
         loop: Hashable,
         mode: Mode | None,
+        trainer_steps: int | None = None,
     ) -> None:
-        self._tracker, self._is_block = tracker, scope.kind is Kind.STEP_BLOCK
+        """`trainer_steps` is the number of steps in a call of a trainer's step function."""
+        self._tracker = tracker
+        self._is_block = scope.kind is Kind.STEP_BLOCK
+        self._is_trainers = trainer_steps is not None
         self._steps: list[SampledStep] = []
         if scope.recomputed:  # it belongs to the last call, and is timed if that was
             scope.untimed += tuple(tracker.skipping)
@@ -77,7 +98,9 @@ class Sample:
             for session in [each for each in starting if is_undecided(each, tracker)]:
                 # Parts that are called once in each step are then all timed in the same steps.
                 part = session.tree.node_of(scope.subject()) if scope.subject else None
-                step = SampledStep(tracker, session, (loop, part) if part else loop, mode)
+                is_first = session.first_callers.setdefault((loop, mode), part) is part
+                steps = (trainer_steps or 1) * is_first
+                step = SampledStep(tracker, session, (loop, part) if part else loop, mode, steps)
                 self._steps.append(step)
                 scope.untimed += () if step.timed else (session,)
         except Exception as error:
@@ -85,7 +108,7 @@ class Sample:
 
     def end(self, failed: bool) -> None:
         for step in self._steps:
-            step.end(failed, self._is_block)
+            step.end(failed, self._is_block, self._is_trainers)
 
     def __enter__(self) -> None:
         pass
@@ -108,6 +131,8 @@ def passed_backward(tracker: ThreadTracker) -> None:
     """A region that comes after this belongs to the next step, which may be timed."""
     for session in [each for each in tracker.skipping if not each.stopped]:
         _signal(session, tracker, Signal.SKIP_END)
+        if not tracker.leaves_out(session):
+            session.activities.end_untimed()
 
 
 def _signal(session: Session, tracker: ThreadTracker, signal: Signal) -> None:

@@ -7,10 +7,11 @@ from collections.abc import Hashable
 from typing import Any
 
 from layerclock._analysis.journal import Journal
-from layerclock._analysis.snapshot import take_snapshot
+from layerclock._analysis.snapshot import LayerFacts, take_snapshot
 from layerclock._errors import UnknownNameError, log
 from layerclock._model.profile import Profile
 from layerclock._model.records import Mode, Payer
+from layerclock._runtime.activities import Activities
 from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.layer_tree import Anatomy, LayerTree
 from layerclock._runtime.sampler import Sampler
@@ -34,12 +35,16 @@ class Session:
         self.model: weakref.ref[Any] = weakref.ref(model)
         self.replicas = [Replica(self, 0)]
         self.journal = self.replicas[0].journal  # which also holds what replicas share
+        self._channels = [self.journal.channel]
+        self.activities = Activities(self._channels)
         self.devices: tuple[str, ...] = ()  # of the replicas, where a framework names them
         self.notices: list[str] = []
         self.samplers: dict[Hashable, Sampler] = {}
+        self.first_callers: dict[Hashable, object] = {}  # whose calls count a loop's untimed steps
         self.can_measure_overhead = True  # not if untimed steps hold markers too
         self.paused = False  # its steps run as those that `every` leaves out
         self.stopped = False
+        self._description: tuple[str, list[LayerFacts], list[str]] = ("", [], [])
 
     @property
     def leaves_steps_out(self) -> bool:
@@ -53,22 +58,31 @@ class Session:
         if len(devices) > len(self.devices):
             self.replicas += [Replica(self, i) for i in range(len(self.replicas), len(devices))]
             self.devices = devices
+            self._channels[:] = [] if self.stopped else [x.journal.channel for x in self.replicas]
             self.drop_caches()
 
     def report(self, mode: Mode | None) -> Profile:
-        self.tree.refresh()
+        name, layers, notes = self.describe()
         cpus = [f"CPU:{device.rpartition(':')[2]}" for device in self.devices]
         return take_snapshot(
             [replica.journal for replica in self.replicas],
             cpus if len(cpus) > 1 else ["CPU"],
             mode,
-            model=self._anatomy.name_of(self.model()),
-            layers=self.tree.facts(),
+            model=name,
+            layers=layers,
             faults=self.notices,
-            notes=[*self._unmatched_patterns(), *self.caveats()],
+            notes=notes,
             every=self.selection.every,
             advice=self.advice(),
         )
+
+    def describe(self) -> tuple[str, list[LayerFacts], list[str]]:
+        """The model's name, its layers and notes on it. Once it is gone, as they were last seen."""
+        if (model := self.model()) is not None:
+            self.tree.refresh()
+            notes = [*self._unmatched_patterns(), *self.caveats()]
+            self._description = self._anatomy.name_of(model), self.tree.facts(), notes
+        return self._description
 
     def sampler_for(self, loop: Hashable, mode: Mode | None) -> Sampler:
         if (loop, mode) not in self.samplers:
@@ -91,6 +105,7 @@ class Session:
     def stop(self) -> None:
         """Record no more. A step that is under way is left out."""
         self.stopped = True
+        self._channels.clear()
         self.drop_caches()
 
     def advice(self) -> str:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from time import monotonic
 from typing import Any, NamedTuple
 
 from layerclock import _core
 from layerclock._analysis.collector import collector
 from layerclock._model.records import Signal, run_tag
 from layerclock._runtime.attribution import Attribution
+from layerclock._runtime.chores import chores
 from layerclock._runtime.positions import Position, Positions
 from layerclock._runtime.registry import guarded, stop_timing
 from layerclock._runtime.scopes import Kind, Scope
@@ -105,9 +107,11 @@ class ThreadTracker:
 
     @guarded
     def collect_if_between_steps(self) -> None:
-        """Empty the recorder before it fills up, where that delays no step."""
-        if collector.is_due() and not any(at.in_step for at in self.positions.values()):
+        """Empty the recorder before it fills up and do the chores, where that delays no step."""
+        is_due = collector.is_due() or monotonic() >= chores.due
+        if is_due and not any(at.in_step for at in self.positions.values()):
             collector.collect_if_due()
+            chores.run_due()
         elif _core.position() > collector.urgent_at:  # compiled functions have written them
             self._collect_in_a_break()
 

@@ -76,7 +76,7 @@ def test_run_shows_a_scripts_error_as_python_does(tmp_path):
     result = command("run", "bad.py", cwd=tmp_path)
     assert result.returncode == 1
     assert 'Traceback (most recent call last):\n  File "bad.py"' in result.stderr
-    assert "trained no Keras model" in result.stderr
+    assert "ran no Keras model" in result.stderr
 
 
 @pytest.mark.parametrize("mode", ["train", "predict"])
@@ -107,3 +107,36 @@ def test_model_runs_no_code_from_the_file(capsys):
     assert main(["model", "m.keras"]) == 2
     (message,) = capsys.readouterr().err.splitlines()
     assert "cannot be loaded in safe mode" in message
+
+
+ENDLESS = """
+import keras, numpy as np, tensorflow as tf
+model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+model.compile("sgd", "mse")
+x = np.ones((2, 2), "float32")
+ready = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: print(epoch, flush=True))
+data = tf.data.Dataset.from_tensors((x, x)).repeat()
+model.fit(data, steps_per_epoch=5, epochs=10**6, verbose=0, callbacks=[ready])
+"""
+
+
+def test_run_keeps_its_file_current_and_reports_on_sigterm(tmp_path):
+    (tmp_path / "train.py").write_text(ENDLESS)
+    line = [sys.executable, "-m", "layerclock", "run", "-o", "p.json", "train.py"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as child:
+        child.stdout.readline()
+        while not (tmp_path / "p.json").exists() and child.stdout.readline():
+            pass
+        early = layerclock.load("p.json")
+        child.terminate()
+        assert "Slowest: " in child.communicate(timeout=100)[0]
+    assert child.returncode == 143
+    assert layerclock.load("p.json")._run.steps >= max(early._run.steps, 5)
+
+
+def test_run_stops_after_some_steps_of_a_script_that_only_predicts(tmp_path):
+    script = ENDLESS.partition("model.fit")[0] + "model.predict(data, steps=10**9, verbose=0)"
+    (tmp_path / "serve.py").write_text(script)
+    result = command("run", "--steps", "12", "-o", "p.json", "serve.py", cwd=tmp_path)
+    profile = layerclock.load("p.json")
+    assert (result.returncode, profile.mode, profile.step.count) == (0, "predict", 12)

@@ -20,6 +20,7 @@ from tensorflow.python.eager import context
 
 import layerclock
 from layerclock import _core
+from layerclock._model.records import Signal
 
 
 @pytest.mark.parametrize("every", [0, -1, 2.0, None, True])
@@ -182,12 +183,12 @@ def test_two_models_in_one_step_keep_their_own_rates(execution):
     assert profile.step.count + profile.warmup == 21
 
 
-def test_an_untimed_step_that_is_not_measured_writes_nothing():
+def test_an_untimed_step_that_is_not_measured_is_only_counted():
     model = layerclock.instrument(nested_model(), every=1000)
     fit(model, epochs=4)
     position = _core.position()
     fit(model)
-    assert _core.position() == position
+    assert set(_core.read(position)[0]["code"]) == {Signal.ACTIVITY}
 
 
 def test_callback_and_profiling_take_every(capsys):

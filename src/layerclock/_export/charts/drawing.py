@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from layerclock._errors import optional_import
 from layerclock._export.text import printable
@@ -15,18 +15,35 @@ def require_matplotlib() -> None:
     optional_import("matplotlib", "A chart")
 
 
+_Draw: TypeAlias = Callable[[Any, bool], None]  # on these axes. Does the file keep letters as text?
+_HEIGHT_BELOW = 2.4
+
+
 class Chart(NamedTuple):
     size: tuple[float, float]
-    draw: Callable[[Any, bool], None]  # on these axes. Does the file keep its letters as text?
+    draw: _Draw
+    draw_below: _Draw | None = None  # left out on the user's own axes
 
     def plot(self, ax: Any) -> Any:
         require_matplotlib()
         if ax is None:
             from matplotlib import pyplot
 
-            ax = pyplot.figure(figsize=self.size, layout="constrained").subplots()
+            return self._figure(pyplot.figure, as_text=False)
         self.draw(ax, False)
         return ax.figure
+
+    def _figure(self, make: Callable[..., Any], as_text: bool) -> Any:
+        width, height = self.size
+        if self.draw_below is None:
+            figure = make(figsize=self.size, layout="constrained")
+            self.draw(figure.subplots(), as_text)
+            return figure
+        figure = make(figsize=(width, height + _HEIGHT_BELOW), layout="constrained")
+        above, below = figure.subfigures(2, height_ratios=[height, _HEIGHT_BELOW])
+        self.draw(above.subplots(), as_text)
+        self.draw_below(below.subplots(), as_text)
+        return figure
 
     def image(self, kind: str) -> bytes:
         require_matplotlib()
@@ -36,9 +53,7 @@ class Chart(NamedTuple):
         out = io.BytesIO()
         with rc_context({"svg.fonttype": "none", "text.usetex": False}), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG's viewer has its fonts
-            figure = Figure(figsize=self.size, layout="constrained")
-            self.draw(figure.subplots(), kind == "svg")
-            figure.savefig(out, format=kind, dpi=150)
+            self._figure(Figure, kind == "svg").savefig(out, format=kind, dpi=150)
         return out.getvalue()
 
 

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from layerclock._analysis.costs import Cost, children_of, counts_in, counts_of, share, spread
 from layerclock._export.text import counted, in_unit, percent
-from layerclock._model.profile import COLUMNS, Profile, Row
+from layerclock._model.profile import COLUMNS, Profile, Row, Timing
 from layerclock._model.records import PASSES, PHASES
 from layerclock._runtime.selection import positive_or_none
 
 SORTS = ("total", "forward", "backward")
+_MOST_STEPS = 0.9
 
 
 @dataclass(frozen=True)
@@ -180,8 +181,19 @@ def rest_lines(profile: Profile, view: View) -> list[Line]:
         line = Line("outside layers", "", forward, backward, host=host(None), spread=width)
         lines.append(replace(line, counts=counts_of(profile, children_of(profile.layers)[""])))
     lines += [
-        Line(phase, undivided=Cost.of(timing), host=host(phase), spread=spread(timing))
+        Line(
+            phase + _how_many_steps(timing, profile),
+            undivided=Cost.of(timing),
+            host=host(phase),
+            spread=spread(timing),
+        )
         for phase in PHASES
         if phase not in PASSES and (timing := profile._outside.get(phase))
     ]
     return lines
+
+
+def _how_many_steps(timing: Timing, profile: Profile) -> str:
+    """Its median is of those steps alone, and its share is of all."""
+    is_rare = timing.count < _MOST_STEPS * profile.step.count
+    return f" ({counted(timing.count, 'step')})" if is_rare else ""

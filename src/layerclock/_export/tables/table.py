@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.text import Text
 
-from layerclock._export.tables import prose, straggler
+from layerclock._export.tables import prose, run_prose, straggler
 from layerclock._export.tables.grid import layout
 from layerclock._export.tables.lines import View, layer_lines, rest_lines
 from layerclock._export.tables.printing import Printable
+from layerclock._export.tables.verdict import verdict
 from layerclock._export.text import plain, unit_for
 from layerclock._model.profile import Profile
 
@@ -31,7 +32,7 @@ class Table(Printable):
         profile = self._profile
         title, steps = prose.header(profile)
         yield plain(title, "bold")
-        yield plain(steps)
+        yield from map(plain, filter(None, [run_prose.wall_time(profile), steps]))
         yield Text()
 
         layers = layer_lines(profile, self._view)
@@ -47,7 +48,7 @@ class Table(Printable):
             width=options.max_width,
         )
         legend = [
-            f"Times are medians in {unit_name} a step.",
+            f"Times are medians in {unit_name} a step, and shares are of the total.",
             prose.clocks(profile),
             self._legend(),
         ]
@@ -61,9 +62,12 @@ class Table(Printable):
             yield plain(between_steps)
         for note in prose.warnings(profile):
             yield plain(f"Note: {note}", "yellow")
-        if verdict := prose.verdict(profile):
+        if findings := run_prose.findings(profile):
             yield Text()
-            yield plain(verdict, "bold")
+            yield from map(plain, findings)
+        if slowest := verdict(profile):
+            yield Text()
+            yield plain(slowest, "bold")
         if len(profile.replicas) > 1:
             yield Text()
             yield from straggler.describe(profile)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from layerclock import _core
-from layerclock._analysis.collector import collector
 from layerclock._frameworks.concrete import private_concrete
 from layerclock._frameworks.concrete.compiling import Plan
 from layerclock._frameworks.concrete.scopes import Chain
@@ -80,7 +79,7 @@ class Runs(Session):
         finally:
             _core.write(signals_for_move(self._in_step, None, failed=failed), thread_id)
             library().layerclock_set_stamps(None, 0, thread_id)
-        collector.collect_if_due()
+        thread.tracker.collect_if_between_steps()
         return result
 
     def advice(self) -> str:

@@ -83,10 +83,12 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             self._scalars.begin(framework_for(self.model).open_summaries)
         self._watch.start(self.model)  # any refusal comes now, not hours into the run
         self._steps_per_call = libraries.steps_per_execution(self.model)
+        if self._window is None and mode == "train":
+            self._session().begin_fit()
+        else:
+            self._session().activities.begin_loop(mode)
         if self._window is not None:
             self._watch.pause()
-        elif mode == "train":
-            self._session().begin_fit()
 
     def _end(self, mode: Mode, logs: Any = None) -> None:
         if mode != self._mode:

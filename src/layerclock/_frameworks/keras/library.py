@@ -68,6 +68,9 @@ class KerasLibrary(Protocol):
 
     def steps_per_execution(self, model: Any) -> int: ...
 
+    def samples_seen(self, model: Any) -> float:
+        """Since the metrics were last reset, or 0 if the model's steps do not count them."""
+
     def parts_of(self, layer: Any) -> list[Any]:
         """The layers and operations that `layer` holds directly."""
 

@@ -1,4 +1,4 @@
-"""Follow `fit` through the events that it sends to its callbacks, and time those callbacks."""
+"""Follow `fit`, `evaluate` and `predict` by their callbacks' events, and time the callbacks."""
 
 from __future__ import annotations
 
@@ -7,14 +7,19 @@ from contextlib import ExitStack
 from time import perf_counter
 from typing import Any
 
-from layerclock._frameworks.keras.library import KerasLibrary
+from layerclock._frameworks.keras.library import KerasLibrary, leaves_of
 from layerclock._frameworks.keras.session import KerasSession, Sessions
 from layerclock._frameworks.patching import Function, Patch, patch
+from layerclock._model.activity import IDLE
 from layerclock._model.records import MODES, Mode
+from layerclock._runtime.registry import guarded
+
+LOOPS: dict[str, Mode] = {"fit": "train", "evaluate": "test", "predict": "predict"}
 
 
 def install(undo: ExitStack, library: KerasLibrary, sessions: Sessions) -> None:
-    patch(undo, library.trainer, "fit", functools.partial(follow_fit, sessions))
+    for method, mode in LOOPS.items():
+        patch(undo, library.trainer, method, functools.partial(follow_loop, mode, sessions))
     owner = library.module.callbacks.CallbackList
     hooks: dict[str, Function] = {
         "on_epoch_begin": _begin_epoch,
@@ -29,16 +34,34 @@ def install(undo: ExitStack, library: KerasLibrary, sessions: Sessions) -> None:
         _hook_event(Patch(undo, owner, event), sessions, hook)
 
 
-def follow_fit(
-    sessions: Sessions, original: Function, model: Any, /, *args: Any, **kwargs: Any
+def follow_loop(
+    mode: Mode, sessions: Sessions, original: Function, model: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """A callback may instrument the model, or remove that, while the loop runs."""
+    outer = IDLE
     try:
-        if (session := sessions.get(id(model))) and not session.fitting:
+        if (session := sessions.get(id(model))) and mode != "train":
+            outer, session.uncounted[mode] = session.activities.begin_loop(mode), 0
+        elif session and not session.fitting:
             session.begin_fit()
-        return original(model, *args, **kwargs)
+        result = original(model, *args, **kwargs)
+        if mode == "predict" and session:
+            _count_predictions(session, result)
+        return result
     finally:
-        if session := sessions.get(id(model)):
+        if (session := sessions.get(id(model))) and mode != "train":
+            session.activities.resume(outer)
+        elif session:
             session.end_fit()
+
+
+@guarded
+def _count_predictions(session: KerasSession, outputs: Any) -> None:
+    if shape := getattr(next(leaves_of(outputs), None), "shape", None):
+        session.count_samples("predict", shape[0])
+
+
+_count_samples = guarded(KerasSession.count_samples)
 
 
 def _hook_event(event: Patch, sessions: Sessions, hook: Function) -> None:
@@ -52,11 +75,13 @@ def _hook_event(event: Patch, sessions: Sessions, hook: Function) -> None:
 
         def send() -> float:
             start, nested = perf_counter(), session.in_callbacks
+            outer = session.activities.begin("callbacks")
             try:
                 session.in_callbacks = True
                 original(callbacks, *args, **kwargs)
             finally:
                 session.in_callbacks = nested
+                session.activities.resume(outer)
             return perf_counter() - start
 
         return hook(session, send)
@@ -72,6 +97,7 @@ def _begin_epoch(session: KerasSession, send: Function) -> None:
 
 def _end_epoch(session: KerasSession, send: Function) -> None:
     session.journal.lifecycle.end("train")
+    _count_samples(session, "train")
     session.journal.batches.add_epoch(session.epoch_callback_seconds + send())
     session.journal.lifecycle.end("epoch")
 
@@ -80,10 +106,12 @@ def _begin_validation(session: KerasSession, send: Function) -> None:
     if session.fitting and not session.in_callbacks:  # a callback's own `evaluate` is its time
         session.journal.lifecycle.begin("valid")
         session.validating = True
+    _count_samples(session, "train")  # before `evaluate` resets the metrics
     send()
 
 
 def _end_validation(session: KerasSession, send: Function) -> None:
+    _count_samples(session, "test")
     send()
     session.journal.lifecycle.end("valid")
     session.validating = False
@@ -97,6 +125,7 @@ def _begin_batch(mode: Mode, session: KerasSession, send: Function) -> None:
 
 def _end_batch(mode: Mode, session: KerasSession, send: Function) -> None:
     begun, seconds, in_fit = session.batches.pop(mode, (0.0, 0.0, False))
+    session.uncounted[mode] += 1
     callback_seconds = (seconds + send()) / session.steps_per_execution
     session.journal.batches.add(
         (mode, callback_seconds, perf_counter() - begun if in_fit else None)

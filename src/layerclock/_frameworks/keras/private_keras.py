@@ -55,6 +55,12 @@ class _Keras3(KerasLibrary):
     def steps_per_execution(self, model: Any) -> int:
         return int(getattr(model, "steps_per_execution", 1))
 
+    def samples_seen(self, model: Any) -> float:
+        """Keras's own steps weight the mean loss by their batch size. Another's may not."""
+        steps = (model.train_step, model.test_step)
+        is_own = all(each.__module__.startswith("keras.") for each in steps)
+        return float(model._loss_tracker.count.numpy()) if is_own and model._loss_tracker else 0.0
+
     def parts_of(self, layer: Any) -> list[Any]:
         if isinstance(layer, keras.Function):
             return [*layer.operations, *layer._layers]

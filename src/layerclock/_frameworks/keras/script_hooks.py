@@ -1,4 +1,4 @@
-"""For `layerclock run`: see a script start to train a Keras model.
+"""For `layerclock run`: see a script start to use a Keras model.
 
 This runs while Keras, and perhaps its backend, are still being imported, so it loads neither.
 """
@@ -10,7 +10,8 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 from layerclock._errors import LayerclockError
-from layerclock._frameworks.keras.lifecycle_hooks import follow_fit
+from layerclock._frameworks.keras.library import leaves_of
+from layerclock._frameworks.keras.lifecycle_hooks import LOOPS, follow_loop
 from layerclock._frameworks.versions import keras_complaint
 
 if TYPE_CHECKING:
@@ -26,26 +27,33 @@ def follow(watch: ScriptWatch, library: Any) -> None:
     if complaint := keras_complaint(library):
         raise LayerclockError(complaint)
     calls = _Calls()
-    for method in ("fit", "train_on_batch", "__call__"):
+    for method in (*LOOPS, "train_on_batch", "test_on_batch", "predict_on_batch", "__call__"):
         _hook(watch, calls, library.Model, method)
 
 
 def _hook(watch: ScriptWatch, calls: _Calls, base: Any, method: str) -> None:
     own = vars(base).get(method)  # tf_keras defines it here, Keras 3 further up
-    is_fit = method == "fit"
+    loop = LOOPS.get(method)
+    trains = None if method == "__call__" else method in ("fit", "train_on_batch")
 
     @wraps(getattr(base, method))
     def hooked(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        framework = None if calls.depth else watch.notice(model, method != "__call__", is_fit)
+        is_use = not calls.depth and (trains is not None or not _only_builds(args, kwargs))
+        framework = watch.notice(model, trains, has_end=bool(loop)) if is_use else None
         call = partial(own, model) if own else getattr(super(base, model), method)
-        if own and framework and is_fit:  # the usual hook on `fit` came too late for this call
-            call = partial(follow_fit, framework.sessions, own, model)
+        if own and framework and loop:  # the usual hook on this loop came too late for this call
+            call = partial(follow_loop, loop, framework.sessions, own, model)
         calls.depth += 1
         try:
             return call(*args, **kwargs)
         finally:
             calls.depth -= 1
-            if framework and is_fit:
+            if framework and loop:
                 watch.update(model)
 
     setattr(base, method, hooked)
+
+
+def _only_builds(args: Any, kwargs: Any) -> bool:
+    """Whether a call has symbolic inputs, as when the model becomes a layer of another."""
+    return any("KerasTensor" in type(each).__name__ for each in leaves_of((args, kwargs)))

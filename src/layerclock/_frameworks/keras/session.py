@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.versions import keras_caveats
-from layerclock._model.records import Mode
+from layerclock._model.activity import IDLE
+from layerclock._model.records import MODES, Mode
 from layerclock._runtime.layer_tree import Anatomy
 from layerclock._runtime.selection import Selection
 from layerclock._runtime.session import Session
@@ -21,6 +22,7 @@ class KerasSession(Session):
         self.epoch_callback_seconds = 0.0  # of the begin event of the epoch under way
         # The batches under way: when each began, its begin event's seconds, and if it is of a fit.
         self.batches: dict[Mode, tuple[float, float, bool]] = {}
+        self.uncounted = dict.fromkeys(MODES, 0)  # the batches whose samples are yet to be counted
 
     def caveats(self) -> list[str]:
         return keras_caveats(library.module) if (library := libraries.of(self.model())) else []
@@ -28,6 +30,22 @@ class KerasSession(Session):
     def begin_fit(self) -> None:
         self.fitting = True
         self.journal.lifecycle.begin("fit")
+        self.activities.begin_loop("train")
+        self.uncounted["train"] = 0
+
+    def take_over(self, previous: KerasSession) -> None:
+        """From the session that this one replaces, perhaps in the middle of a `fit`."""
+        self.fitting = previous.fitting
+        if loop := previous.activities.loop:
+            self.activities.begin_loop(loop)
+
+    def count_samples(self, mode: Mode, samples: float | None = None) -> None:
+        """Those since the start of the epoch or the loop. By default, as Keras has counted them."""
+        steps, self.uncounted[mode] = self.uncounted[mode], 0
+        if steps and self.steps_per_execution == 1 and len(self.replicas) == 1:
+            library = libraries.of(model := self.model())
+            if samples := samples or (library.samples_seen(model) if library else None):
+                self.journal.batches.add_samples(mode, samples, steps)
 
     def start_window(self, is_fit: bool) -> None:
         """Record from the batch that is about to run, and nothing of what came before."""
@@ -39,6 +57,7 @@ class KerasSession(Session):
         self.fitting = self.validating = False
         self.batches.clear()
         self.journal.lifecycle.end("fit")
+        self.activities.resume(IDLE)
 
 
 Sessions: TypeAlias = Mapping[int, KerasSession]

@@ -27,6 +27,7 @@ from layerclock._model.profile import Profile
 from layerclock._model.records import Mode
 from layerclock._runtime.scopes import Kind, Scope
 from layerclock._runtime.selection import Selection
+from layerclock._runtime.session import Session
 
 _LIBRARIES = {
     "keras": "layerclock._frameworks.keras.private_keras",
@@ -40,7 +41,7 @@ class TensorFlow(Framework):
     open_summaries = staticmethod(summaries.open_folder)
     records_gradients = staticmethod(private_tf.tape_is_active)
 
-    def instrument(self, model: Any, selection: Selection) -> None:
+    def instrument(self, model: Any, selection: Selection) -> Session:
         if anatomy.is_plain_module(model) and not callable(model):
             raise TypeError(
                 f"{type(model).__name__} has no __call__ method, so layerclock cannot tell where "
@@ -53,7 +54,8 @@ class TensorFlow(Framework):
                 session.renewed_step_functions = any(map(private_tf.has_been_traced, replaced))
             else:
                 session.renewed_step_functions = previous.has_seeded_ops
-                session.fitting = previous.fitting
+                session.take_over(previous)
+        return session
 
     def report(self, model: Any, mode: Mode | None) -> Profile:
         return sessions.session_of(model, model.name).report(mode)

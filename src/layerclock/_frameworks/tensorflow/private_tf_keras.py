@@ -63,6 +63,11 @@ class _Legacy(KerasLibrary):
     def is_validating(self, model: Any) -> bool:
         return getattr(model, "_eval_data_handler", None) is not None
 
+    def samples_seen(self, model: Any) -> float:
+        """The mean loss is weighted by the batch size."""
+        mean = getattr(model.compiled_loss, "_loss_metric", None)
+        return 0.0 if mean is None else float(mean.count.numpy())
+
     def steps_per_execution(self, model: Any) -> int:
         with tf.init_scope():
             steps = getattr(model, "_steps_per_execution", None)

@@ -26,7 +26,7 @@ _REMEDIES = {
 class PyTorch(Framework):
     sessions = sessions
 
-    def instrument(self, model: Any, selection: Selection) -> None:
+    def instrument(self, model: Any, selection: Selection) -> TorchSession:
         if cause := anatomy.whole_because(model):
             raise LayerclockError(f"This model runs under {cause}. {_REMEDIES[cause]}")
         gpus.home_of(model)
@@ -37,10 +37,10 @@ class PyTorch(Framework):
                 session.encrypted = type(runs)(model, selection, runs.plan)
             for each in (hooks, backward, optimizers, concrete_hooks):
                 sessions.install(each.install)
+        return session
 
     def report(self, model: Any, mode: Mode | None) -> Profile:
-        session = _session_of(model)
-        return ((mode in (None, "predict") and session.encrypted) or session).report(mode)
+        return _session_of(model).report(mode)
 
     def reset(self, model: Any) -> None:
         session = _session_of(model)

@@ -9,6 +9,8 @@ import torch
 
 from layerclock._frameworks.patching import Patch
 from layerclock._frameworks.torch import anatomy, private_torch
+from layerclock._model.profile import Profile
+from layerclock._model.records import Mode
 from layerclock._runtime.registry import Registry
 from layerclock._runtime.selection import Selection
 from layerclock._runtime.session import Session
@@ -30,6 +32,11 @@ class TorchSession(Session):
         self.calls, self._graphs_compiled = 0, private_torch.graphs_compiled()
         self.encrypted: Runs | None = None  # once Concrete ML has compiled the model
         self.waits_for_ranks = isinstance(model, torch.nn.parallel.DistributedDataParallel)
+
+    def report(self, mode: Mode | None) -> Profile:
+        if self.encrypted and mode in (None, "predict"):
+            return self.encrypted.report(mode)
+        return super().report(mode)
 
     def advice(self) -> str:
         if not self.call_hook.is_outermost:

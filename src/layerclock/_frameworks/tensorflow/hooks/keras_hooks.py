@@ -38,17 +38,22 @@ def _run(model: weakref.ref[Any], mode: Mode, original: Function, /, *args: Any)
             return original(*args)
     outer, loop = tracker.group, session.samplers.get((id(original), mode))
     if loop and not (outer.stack or session.has_seeded_ops) and (session.paused or loop.skip()):
-        try:  # no model is in a step before or after this move, so it writes nothing
+        activity = session.activities.begin("untimed", session.steps_per_execution)
+        try:  # no model is in a step before or after this move, so it needs no marker
             tracker.group = session.untimed_group
-            return original(*args)
+            result = original(*args)
         finally:
             tracker.group = outer
+            session.activities.resume(activity)
+        tracker.collect_if_between_steps()
+        return result
 
     batch = session.batches.get(mode)
     facts: dict[str, Any] = {"mode": mode, "in_fit": batch is not None and batch[2]}
     if not sampling.is_undecided(session, tracker):
         return call_inside(session, tracker, Kind.RUN, facts, original, args, {})
-    with sampling.Sample(tracker, choice := Scope(Kind.UNTIMED), [session], id(original), mode):
+    choice, steps = Scope(Kind.UNTIMED), session.steps_per_execution
+    with sampling.Sample(tracker, choice, [session], id(original), mode, steps):
         facts["untimed"] = choice.untimed
         return call_inside(session, tracker, Kind.RUN, facts, original, args, {})
 

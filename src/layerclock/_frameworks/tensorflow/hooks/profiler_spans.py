@@ -33,7 +33,7 @@ def hand_over(thread_id: int, since: int) -> int:
             own = select(records, records["channel"] == replica.journal.channel)
             if len(own) < 2:
                 continue
-            intervals = Intervals.of([[own]])
+            intervals = Intervals.of([[own]], collector.pauses)
             on_host = intervals._replace(starts=intervals.host_starts, ends=intervals.host_ends)
             suffix = f", replica {replica.index}" if len(session.replicas) > 1 else ""
             for span in nested_spans(on_host, replica.journal.payers, session.tree.timed_paths()):

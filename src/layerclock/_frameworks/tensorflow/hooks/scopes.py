@@ -149,6 +149,8 @@ def _scope_for(layer: Any, args: Any, kwargs: Any) -> Scope | None:
         if isinstance(tracker, EagerTracker) and _reads_batch_eagerly(layer, tracker.group.stack):
             batch_copies.wait_for((args, kwargs), session)
         scope.input_shape = first_shape((args, kwargs))
+        if not is_eager:
+            session.journal.note_trace()
     is_outermost = all(scope.kind is not Kind.LAYER for scope in tracker.group.stack)
     if called := session or (holders[0] if holders and is_outermost else None):
         tracker.last_model = eager_tracker().last_model = called.model

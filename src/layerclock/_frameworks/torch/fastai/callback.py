@@ -15,6 +15,7 @@ from layerclock._errors import LayerclockError, log
 from layerclock._frameworks.torch.framework import FRAMEWORK as PYTORCH
 from layerclock._frameworks.torch.session import TorchSession, sessions
 from layerclock._frameworks.torch.tracker import thread
+from layerclock._model.activity import IDLE
 from layerclock._model.lifecycle import FASTAI_SPANS, Stats
 from layerclock._model.profile import Profile
 from layerclock._model.records import Mode, Phase
@@ -69,6 +70,7 @@ class ProfileCallback(_Unsaved):
         self._fitting = False
         self._loop = ""  # "train" or "valid", within a fit
         self._batch_ended: float | None = None
+        self._in_loop = IDLE  # the activity that the callbacks after a batch interrupt
 
     @property
     def profile(self) -> Profile:
@@ -95,6 +97,7 @@ class ProfileCallback(_Unsaved):
         """`validate` and `predict` send this event too. Only `before_train` shows a real fit."""
         self._stop()
         self._spans.abandon()
+        self._leave_fit()
         self._fitting, self._begun = False, {"fit": perf_counter()}
 
     def before_epoch(self) -> None:
@@ -132,6 +135,7 @@ class ProfileCallback(_Unsaved):
     def after_batch(self) -> None:
         if self._loop and self._batch_ended is not None and (session := self._session()):
             session.journal.batches.add((self._mode, perf_counter() - self._batch_ended, None))
+            session.activities.resume(self._in_loop)
         self._begin_step()
 
     def after_epoch(self) -> None:
@@ -140,6 +144,7 @@ class ProfileCallback(_Unsaved):
     def after_fit(self) -> None:
         self._stop()
         self._spans.end("fit")
+        self._leave_fit()
         self._fitting = False
         self.learn.remove_cb(self._early)
 
@@ -168,6 +173,11 @@ class ProfileCallback(_Unsaved):
     def _begin_loop(self, loop: str) -> None:
         self._spans.begin(loop)
         self._loop = loop
+        if session := self._session():
+            session.activities.resume(IDLE)
+            session.activities.begin_loop("train")
+            if loop == "valid":
+                session.activities.begin_loop("test")
         self._begin_step()
 
     def _begin_step(self) -> None:
@@ -186,7 +196,15 @@ class ProfileCallback(_Unsaved):
 
     def _stop(self) -> None:
         self._end_step(failed=True)
+        if self._loop and (session := self._session()):
+            session.activities.resume(IDLE)
+            session.activities.begin_loop("train")
+            session.activities.begin("callbacks")  # nothing else runs between two loops of a fit
         self._loop = ""
+
+    def _leave_fit(self) -> None:
+        if (session := self._session()) and session.activities.loop:
+            session.activities.resume(IDLE)
 
     def _begin(self, part: str, phase: Phase) -> None:
         if self._loop:
@@ -224,6 +242,8 @@ class _Early(_Unsaved):
             late._end("batch")
             late._end_step(failed=False)
             late._batch_ended = perf_counter()
+            if late._loop and (session := late._session()):
+                late._in_loop = session.activities.begin("callbacks")
         elif when == "after" and part in ("pred", "loss", "backward", "step"):
             late._end(part)
         elif when == "after" and part.removeprefix("cancel_") in _LOOPS:

@@ -11,16 +11,18 @@ from layerclock._model.profile import Profile
 from layerclock._model.records import Mode
 from layerclock._runtime.registry import not_instrumented
 from layerclock._runtime.selection import Selection
+from layerclock._runtime.session import Session
 
 
 class Fastai(Framework):
     sessions = PYTORCH.sessions
 
-    def instrument(self, learner: Any, selection: Selection) -> None:
-        PYTORCH.instrument(learner.model, selection)
+    def instrument(self, learner: Any, selection: Selection) -> Session:
+        session = PYTORCH.instrument(learner.model, selection)
         callback = self.attach(learner)
         callback._selection, callback._model = selection, learner.model
         callback.clear_stats()
+        return session
 
     def report(self, learner: Any, mode: Mode | None) -> Profile:
         return PYTORCH.report(learner.model, mode)
