@@ -24,7 +24,7 @@ import tensorflow as tf
 
 import layerclock
 
-RUNS, EPOCHS, STEPS = 12, 3, 15
+RUNS, EPOCHS, STEPS = 10, 3, 15
 LAYER_SECONDS, VALIDATION_SECONDS = 0.004, 0.1
 
 

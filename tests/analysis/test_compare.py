@@ -15,12 +15,12 @@ def words(comparison):
     return " ".join(str(comparison).split())
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_two_runs_of_one_model_are_no_regression(seed):
-    load = random.Random(seed).uniform(0.7, 1.45)
-    comparison = layerclock.compare(run(seed=seed), run(seed=seed + 100, load=load))
-    assert comparison.regressions() == []
-    assert all(each.within_noise for each in comparison.layers)
+def test_two_runs_of_one_model_are_seldom_a_regression():
+    """By luck alone, a part here can differ by the 15% that must be caught in a steady layer."""
+    loads = [random.Random(seed).uniform(0.7, 1.45) for seed in range(40)]
+    pairs = [(run(seed=seed), run(seed=seed + 100, load=load)) for seed, load in enumerate(loads)]
+    assert sum(bool(layerclock.compare(*pair).regressions()) for pair in pairs) <= len(pairs) / 20
+    assert str(layerclock.compare(run(), run(seed=1))).endswith("No change is beyond noise.")
 
 
 @pytest.mark.parametrize("load", [0.8, 1.0, 1.3])

@@ -19,7 +19,7 @@ def test_a_row_has_the_device_time_and_the_time_to_launch_it():
     assert (profile.device, profile.clock, a.clock) == ("GPU:0", "cuda_events", "cuda_events")
     table = str(profile)
     assert table.splitlines()[6].split()[:6] == ["a", "Dense", "4.00", "8.00", "12.00", "0.40"]
-    assert "CUDA events" in table
+    assert "CUDA events" in " ".join(table.split())
     assert "to launch" not in table
 
 
@@ -67,7 +67,7 @@ def test_a_host_that_waits_for_a_full_queue_is_not():
 
 
 @pytest.mark.parametrize(
-    ("pause", "slowest"), [(10, "the forward pass of a"), (30, "callbacks, at 80 ms")]
+    ("pause", "slowest"), [(10, "the forward pass of a"), (30, "callbacks, at 80.4 ms")]
 )
 def test_callbacks_are_not_blamed_for_waiting_for_the_gpu(pause, slowest):
     assert f"Slowest: {slowest}" in str(gpu_profile_of(("forward a", 0.1, 10), pause=pause))

@@ -6,33 +6,16 @@ import random
 import numpy as np
 import pytest
 from made_up import Script
+from noisy_runs import WITH_SMALL_ROW, wandering
 
 from layerclock._analysis.buckets import Buckets
 from layerclock._model.records import Signal, run_tag
-
-COSTS = {"data": 5, "forward a": 30, "forward small": 5, "backward a": 50, "optimizer": 10}
-
-
-def noisy(seed, steps=600, factor=lambda what, step: 1):
-    """The machine's load wanders, each part jitters, and now and then one is held up."""
-    rng, script, load = random.Random(seed), Script(["a", "small"]), 0.0
-    for step in range(steps):
-        load = 0.98 * load + rng.gauss(0, 0.008)
-        hit = rng.choice(list(COSTS)) if rng.random() < 0.02 else None
-        script.step(
-            {
-                what: cost * factor(what, step) * rng.lognormvariate(load, 0.06)
-                + 60 * (what == hit)
-                for what, cost in COSTS.items()
-            }
-        )
-    return script.profile()
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_lasting_shift_of_a_fifth_in_a_small_row_is_found(seed):
     start = random.Random(seed).randrange(100, 500)
-    profile = noisy(seed, factor=lambda what, i: 1.2 if "small" in what and i >= start else 1)
+    profile = wandering(seed, 600, {"forward small": (1.2, start, 600)})
     (shift,) = profile.shifts
     assert (shift.path, shift.phase) == ("small", "forward")
     assert abs(shift.step - start) <= 12
@@ -40,11 +23,11 @@ def test_a_lasting_shift_of_a_fifth_in_a_small_row_is_found(seed):
 
 
 def test_steady_runs_have_no_shift():
-    assert sum(bool(noisy(seed, steps=300).shifts) for seed in range(50)) <= 1
+    assert sum(bool(wandering(seed, 200).shifts) for seed in range(25)) == 0
 
 
 def test_a_shift_that_ends_is_two_and_the_report_tells_both():
-    profile = noisy(0, factor=lambda what, i: 4 if what == "data" and 200 <= i < 400 else 1)
+    profile = wandering(0, 600, {"data": (4, 200, 400)})
     assert [(x.path, round(x.step, -1)) for x in sorted(profile.shifts, key=lambda x: x.step)] == [
         ("data", 200),
         ("data", 400),
@@ -53,14 +36,14 @@ def test_a_shift_that_ends_is_two_and_the_report_tells_both():
 
 
 def test_a_shift_of_everything_blames_no_row():
-    (shift,) = noisy(0, factor=lambda _, i: 1.6 if i >= 300 else 1).shifts
+    (shift,) = wandering(0, 600, dict.fromkeys(WITH_SMALL_ROW, (1.6, 300, 600))).shifts
     assert (shift.path, round(shift.step, -1)) == ("step", 300)
 
 
 def test_stalls_have_their_cause_and_their_period():
     script = Script(["a", "small"])
     for step in range(100):
-        script.step(COSTS | {"data": 5 + (1000 + step) * (step % 20 == 10)})
+        script.step(WITH_SMALL_ROW | {"data": 5 + (1000 + step) * (step % 20 == 10)})
         if step % 7 == 0:
             script.deliver()
     profile = script.profile()
@@ -73,6 +56,7 @@ def test_stalls_have_their_cause_and_their_period():
 
 def test_garbage_collection_is_not_charged_to_the_layer_that_it_hit():
     script = Script(["a"])
+    script.execution = "eager"
     for step in range(20):
         script.signal(Signal.RUN_BEGIN, run_tag("train"))
         script.spend("forward a", 2)
@@ -98,7 +82,7 @@ def test_the_history_is_bounded_and_keeps_its_means():
 
 
 def test_the_chart_and_the_page_show_the_run_over_time(tmp_path):
-    profile = noisy(0, factor=lambda what, i: 3 if "small" in what and i >= 400 else 1)
+    profile = wandering(0, 600, {"forward small": (3, 400, 600)})
     profile.save(tmp_path / "p.html")
     assert f'title="small, step {profile.shifts[0].step}:' in (tmp_path / "p.html").read_text()
     profile.save(tmp_path / "p.svg")

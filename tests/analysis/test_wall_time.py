@@ -49,7 +49,7 @@ def test_inference_in_a_loop_of_ones_own_is_validation_once_it_trains():
         for _ in range(5):
             script.step(STEP).wait(2)
         script.step({"forward a": 30}, "predict")
-    assert parts(script.step(STEP).profile()) == {"steady": 112, "validation": 90, "between": 30}
+    assert parts(script.step(STEP).profile()) == {"steady": 112, "validation": 96, "between": 24}
 
 
 def test_untimed_steps_count():
@@ -114,12 +114,12 @@ def test_an_optimizer_in_every_fourth_step_has_its_share_of_the_total():
     script = Script(["a"])
     for index in range(40):
         script.step(
-            {"forward a": 5, "backward a": 5} | ({"optimizer": 40} if index % 4 == 3 else {})
+            {"forward a": 5, "backward a": 5} | ({"optimizer": 60} if index % 4 == 3 else {})
         )
     profile = script.profile()
     text = words(profile)
-    assert "Slowest: the optimizer, at 40 ms, 50% of all steps' time" in text
-    assert "with the optimizer: 10 steps of 50 ms" in text
+    assert "Slowest: the optimizer, at 60 ms, 60% of all steps' time" in text
+    assert "with the optimizer: 10 steps of 70 ms" in text
     assert profile.stalls == ()
 
 

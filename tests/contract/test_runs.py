@@ -63,14 +63,14 @@ def test_save_to_follows_the_run_and_ends_whole(driver, tmp_path):
     assert (list(tmp_path.iterdir()), autosave._open) == ([path], [])
 
 
-def test_a_failed_write_is_told_once_and_training_goes_on(eager, tmp_path, caplog):
+def test_a_failed_write_is_told_once_and_training_goes_on(eager, tmp_path, complaints):
     (folder := tmp_path / "gone").mkdir()
     model = layerclock.instrument(eager.build(nested()), save_to=folder / "p.json")
     folder.rmdir()
     for _ in range(3):
         make_a_write_due()
         eager.train(model, 1, around=layerclock.step)
-    assert caplog.text.count("training goes on, but saving failed") == 1
+    assert "training goes on, but saving failed" in complaints.pop()
     folder.mkdir()
     eager.train(model, 1, around=layerclock.step)
     layerclock.remove(model)

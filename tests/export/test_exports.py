@@ -120,14 +120,14 @@ def test_trace_has_a_track_for_each_replica_gpu_and_overlapping_thread(export):
 
 
 def test_chart_is_sorted_and_stacked():
-    ax, _ = profile_of(COSTS).plot().axes
+    ax, _ = (figure := profile_of(COSTS).plot()).axes
     labels = [label.get_text() for label in ax.get_yticklabels()]
     assert labels == ["block/conv", "stem", "block (own)", "optimizer", "data", "loss"]
     forward, backward, _ = (
         [(bar.get_x(), bar.get_width()) for bar in bars] for bars in ax.containers
     )
     assert (forward[0], backward[0]) == (pytest.approx((0, 3)), pytest.approx((3, 8)))
-    matplotlib.pyplot.close(ax.figure)
+    matplotlib.pyplot.close(figure)
 
 
 @pytest.mark.filterwarnings("error")

@@ -76,7 +76,9 @@ class Script:
     def step(self, costs, mode="train", warm_up=False):
         self.signal(Signal.RUN_BEGIN, run_tag(mode))
         if warm_up:
+            self.now += 1  # or it would as well be in the step that has just ended
             self.signal(Signal.WARM_UP)
+            self.now -= 1
         for what, milliseconds in costs.items():
             self.spend(what, milliseconds)
         self.signal(Signal.STEP_END, run_tag(mode))

@@ -21,7 +21,8 @@ QUIET = Machine("a processor", probe=26e-6, cpu=1.0, waiting=0.01, others=0.0)
 
 
 def slowed(factor):
-    return replace(QUIET, probe=QUIET.probe * factor)
+    """A machine on which a model takes `factor` times as long. The probe feels more of that."""
+    return replace(QUIET, probe=QUIET.probe * factor ** (1 / 0.6))
 
 
 def run(costs=COSTS, seed=0, load=1.0, steps=30, jitter=0.05, luck=0.07, machine=None, batch=8):
@@ -41,3 +42,23 @@ def run(costs=COSTS, seed=0, load=1.0, steps=30, jitter=0.05, luck=0.07, machine
 
 def on(machine, profile):
     return replace(profile, _run=replace(profile._run, machine=machine))
+
+
+WITH_SMALL_ROW = {"data": 5, "forward a": 30, "forward small": 5, "backward a": 50, "optimizer": 10}
+
+
+def wandering(seed, steps, shifts=None):
+    """The machine's load wanders by 4%, each part jitters by 6%, and one step in 50 is held up.
+
+    `shifts` gives a part a factor, from one step to another.
+    """
+    rng, script, load = random.Random(seed), Script(["a", "small"]), 0.0
+    for step in range(steps):
+        load = 0.98 * load + rng.gauss(0, 0.008)
+        costs = {what: x * rng.lognormvariate(load, 0.06) for what, x in WITH_SMALL_ROW.items()}
+        for what, (factor, start, stop) in (shifts or {}).items():
+            costs[what] *= factor if start <= step < stop else 1
+        if rng.random() < 0.02:
+            costs[rng.choice(list(costs))] += 60
+        script.step(costs)
+    return script.profile()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +18,7 @@ from layerclock._model.profile import Profile, Row, Timing
 from layerclock._model.records import PASSES, PHASES
 
 _LEAST_STEPS = 5
-_LEAST_SHARE = 0.02  # of the step
+_LEAST_SHARE = 0.01  # of the step
 _LEAST_SECONDS = 100e-6
 _LEAST_RATIO_WITHOUT_EVIDENCE = 1.2
 _SCATTER = 4  # times the typical difference between the rows' changes
@@ -29,9 +29,9 @@ _SAME_BATCH_SIZE = 1.05  # an epoch's last batch lowers the mean
 class _Side:
     """The runs on one side. Its layers are those of the first."""
 
-    def __init__(self, runs: Sequence[Profile], per_sample: bool) -> None:
+    def __init__(self, runs: Sequence[Profile], batch_sizes: Mapping[Profile, float]) -> None:
         self.runs, self.first = runs, runs[0]
-        self._scales = [1 / (_batch_size(run) or 1) if per_sample else 1.0 for run in runs]
+        self._scales = [1 / batch_sizes.get(run, 1) for run in runs]
         self.scale = statistics.median(self._scales)
         self._rows = [
             {own.path: row for own, row in _paired(self.first.layers, run.layers)} for run in runs
@@ -63,9 +63,9 @@ class _Side:
 
 def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comparison:
     kept = [conditions.unspoilt(_long_enough(runs) or runs) for runs in (all_before, all_after)]
-    sizes = [size for runs in kept for run in runs if (size := _batch_size(run))]
-    per_sample = len(sizes) == sum(map(len, kept)) and max(sizes) > _SAME_BATCH_SIZE * min(sizes)
-    before, after = (_Side(runs, per_sample) for runs in kept)
+    sizes = _batch_sizes([*kept[0], *kept[1]])
+    per_sample = bool(sizes) and max(sizes.values()) > _SAME_BATCH_SIZE * min(sizes.values())
+    before, after = (_Side(runs, sizes if per_sample else {}) for runs in kept)
     pairs = _paired(before.first.layers, after.first.layers)
     floor = max(
         _LEAST_SECONDS * max(before.scale, after.scale),
@@ -73,12 +73,12 @@ def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comp
     )
     drift, scatter = _drift(before, after, pairs, floor)
     handicaps = (
-        conditions.handicap(before.runs, after.runs, 1 / drift),
+        conditions.handicap(before.runs, after.runs, drift and 1 / drift),
         conditions.handicap(after.runs, before.runs, drift),
     )
     judge = Judge(
         is_conclusive=all(map(_long_enough, kept)),
-        handicaps=(handicaps[0].factor, handicaps[1].factor),
+        handicaps=handicaps,
     )
     measured = before.measured(), after.measured()
     least = 1.0 if all(measured) else _LEAST_RATIO_WITHOUT_EVIDENCE
@@ -102,7 +102,7 @@ def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comp
     real += [in_step("", None, after.row(row, "_both")) for row in added]
     real += [in_step("", before.row(row, "_both"), None) for row in removed]
     step = explained(in_python("step", before.step, after.step, ratio=least), real)
-    is_covered = step.verdict != "slower" and handicaps[0].is_notable
+    is_covered = step.verdict != "slower" and handicaps[0].is_serious
     return Comparison(
         step=step,
         phases=phases,
@@ -119,7 +119,7 @@ def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comp
         _is_conclusive=judge.is_conclusive,
         _per_sample=per_sample,
         _runs=(len(before.runs), len(after.runs)),
-        _machine_differs=all(measured) and any(each.is_notable for each in handicaps),
+        _machine_differs=all(measured) and any(each.is_serious for each in handicaps),
         _hidden=(1 + (step.change or 0.0)) * handicaps[0].factor - 1
         if is_covered and all(measured)
         else 0.0,
@@ -145,9 +145,14 @@ def _long_enough(runs: Sequence[Profile]) -> list[Profile]:
     return [run for run in runs if run.step.count >= _LEAST_STEPS and not run._only_warmup]
 
 
-def _batch_size(profile: Profile) -> float | None:
-    size = profile._run and profile._run.batch_size
-    return size or next(iter(profile.batch_shape or ()), None)
+def _batch_sizes(runs: Sequence[Profile]) -> dict[Profile, float]:
+    """The samples in a step, counted in the same way for all runs. Empty if that cannot be done."""
+    counted = {run: run._run and run._run.batch_size for run in runs}
+    first_axes = {run: next(iter(run.batch_shape or ()), None) for run in runs}
+    for sizes in (counted, first_axes):
+        if len(known := {run: float(size) for run, size in sizes.items() if size}) == len(sizes):
+            return known
+    return {}
 
 
 def _paired(before: Sequence[Row], after: Sequence[Row]) -> list[tuple[Row, Row]]:
@@ -164,17 +169,18 @@ def _paired(before: Sequence[Row], after: Sequence[Row]) -> list[tuple[Row, Row]
 
 def _drift(
     before: _Side, after: _Side, pairs: Sequence[tuple[Row, Row]], floor: float
-) -> tuple[float, float]:
+) -> tuple[float | None, float]:
     """How many times as long most parts take, and how far from that one may be by chance."""
     parts = [(before.outside(phase), after.outside(phase)) for phase in before.first._outside]
-    parts += [(before.row(old, "_both_self"), after.row(new, "_both_self")) for old, new in pairs]
+    for own in ("forward_self", "backward_self"):
+        parts += [(before.row(old, own), after.row(new, own)) for old, new in pairs]
     logs = [
         math.log(new.value / old.value)
         for old, new in parts
-        if old and new and min(old.value, new.value) >= floor / 2
+        if old and new and min(old.value, new.value) >= floor
     ]
     if len(logs) < 3:
-        return 1.0, 1.0
+        return None, 1.0
     drift = statistics.median(logs)
     scatter = _SCATTER * statistics.median(abs(each - drift) for each in logs)
     return math.exp(drift), min(math.exp(scatter), _MOST_SCATTER)

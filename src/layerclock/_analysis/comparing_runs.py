@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +18,8 @@ _LEAST_RATIO_OF_STEPS, _LEAST_RATIO, _LEAST_RATIO_OF_COMPILING = 1.1, 1.2, 2.0
 _LEAST_SHARE, _LEAST_SHARE_OF_CHANCE = 0.03, 0.08  # of the run
 _LEAST_SECONDS, _LEAST_SECONDS_OF_COMPILING = 0.05, 2.0  # in all
 _BY_CHANCE: tuple[Part, ...] = ("stalls", "gc", "between")
-_HICCUP_SECONDS = 0.25  # any run may have one
+_EXPOSURE_OF_CHANCE = 2  # these suffer most from a busy machine
+_LONGEST_HICCUP = 2.0  # seconds. A pause between steps, as in a notebook, may have any length.
 _RECURRING: tuple[Part, ...] = ("stalls", "validation", "callbacks", "gc", "between")
 
 
@@ -52,8 +54,8 @@ def compare_parts(
         share = _LEAST_SHARE_OF_CHANCE if part in _BY_CHANCE else _LEAST_SHARE
         floor = max(share * whole, _LEAST_SECONDS / units)
         if old.value or new.value:
-            spread = whole if part in _BY_CHANCE else 0.0
-            changes[part] = judge.change(part, old, new, floor, max(least, _LEAST_RATIO), spread)
+            exposed = whole * (_EXPOSURE_OF_CHANCE if part in _BY_CHANCE else 1)
+            changes[part] = judge.change(part, old, new, floor, max(least, _LEAST_RATIO), exposed)
     run = explained(Change("run", totals[0], totals[1], "noise"), list(changes.values()))
     if compiling := _compiling(before, after, judge, units, whole):
         changes["compiling"] = compiling
@@ -70,12 +72,19 @@ def _steady(measured: Measured) -> Estimate:
 
 
 def _part(measured: Measured, part: Part) -> Estimate:
+    """Its longest time may be a hiccup, so the range reaches down to what the others suggest."""
     run, spent = measured.run, measured.run.spent(part)
-    luck = min(spent.longest, _HICCUP_SECONDS) if part in _BY_CHANCE else 0.0
-    if part == "between" and 2 * spent.longest > spent.seconds:  # as between a notebook's cells
-        luck = spent.longest
-    total = Estimate(spent.seconds, spent.seconds - luck, spent.seconds)
-    return total.times(measured.scale / max(run.steps, 1))
+    seconds, others = spent.seconds, spent.seconds - spent.longest
+    if part in _BY_CHANCE:
+        hiccup = spent.longest if part == "between" else min(spent.longest, _LONGEST_HICCUP)
+        luck = others / math.sqrt(max(spent.count, 1))  # as in any count of rare events
+        low, high = max(seconds - hiccup - luck, 0.0), seconds + luck
+    else:
+        low = (
+            others / (spent.count - 1) * spent.count if spent.count > 1 else seconds / _LEAST_RATIO
+        )
+        low, high = min(low, seconds) / _LEAST_RATIO_OF_STEPS, seconds
+    return Estimate(seconds, low, high).times(measured.scale / max(run.steps, 1))
 
 
 def _compiling(
@@ -91,4 +100,6 @@ def _compiling(
     if abs(counts[1] - counts[0]) > 1 and (counts[1] > counts[0]) == (new.value > old.value):
         seconds, ratio = _LEAST_SECONDS, _LEAST_RATIO
     floor = max(_LEAST_SHARE_OF_CHANCE * whole, seconds / units)
-    return judge.change("compiling", old, new, floor, ratio) if old.value or new.value else None
+    return (
+        judge.change("compiling", old, new, floor, ratio, whole) if old.value or new.value else None
+    )

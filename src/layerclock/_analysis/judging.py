@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from layerclock._analysis.conditions import Handicap
 from layerclock._analysis.noise import Estimate
 from layerclock._model.comparison import Change, Verdict
 
@@ -14,7 +15,7 @@ _NOTHING = Estimate(0.0, 0.0, 0.0)
 @dataclass(frozen=True)
 class Judge:
     is_conclusive: bool
-    handicaps: tuple[float, float]  # of the runs before, and of those after
+    handicaps: tuple[Handicap, Handicap]  # of the runs before, and of those after
 
     def change(
         self,
@@ -31,9 +32,9 @@ class Judge:
         """
         before, after = old or _NOTHING, new or _NOTHING
 
-        def is_above(high: Estimate, low: Estimate, handicap: float) -> bool:
-            added = (handicap - 1) * max(whole, low.value)
-            least = max(low.value + floor, low.value * ratio) + added
+        def is_above(high: Estimate, low: Estimate, handicap: Handicap) -> bool:
+            added = (handicap.factor - 1) * low.high + (handicap.busy - 1) * whole
+            least = max(low.value + floor + added, (low.value + added) * ratio)
             return self.is_conclusive and high.low > low.high + added and high.value >= least
 
         verdict: Verdict = "noise"
@@ -41,8 +42,9 @@ class Judge:
             verdict = "slower"
         elif is_above(before, after, self.handicaps[0]):
             verdict = "faster"
+        even = Handicap()
         is_undecided = verdict == "noise" and (
-            is_above(after, before, 1) or is_above(before, after, 1)
+            is_above(after, before, even) or is_above(before, after, even)
         )
         return Change(
             name, old and old.value, new and new.value, verdict, _is_undecided=is_undecided

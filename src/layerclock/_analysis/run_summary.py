@@ -37,7 +37,7 @@ def run_of(
     known = timeline.steps_with_samples
     return Run(
         parts=tuple(
-            Spent(part, seconds, min(timeline.longest[part], seconds))
+            Spent(part, seconds, min(timeline.longest[part], seconds), timeline.counts[part])
             for part, seconds in timeline.seconds.items()
             if seconds > 0
         ),

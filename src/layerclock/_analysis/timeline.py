@@ -26,6 +26,7 @@ class Timeline:
         self.steps = 0  # of all sorts
         self.seconds: dict[Part, float] = dict.fromkeys(PARTS, 0.0)
         self.longest: dict[Part, float] = dict.fromkeys(PARTS, 0.0)
+        self.counts: dict[Part, int] = dict.fromkeys(PARTS, 0)
         self.samples = self.steps_with_samples = 0
         self.kinds: list[Kind] = []
         self.stalls = Stalls()
@@ -80,6 +81,7 @@ class Timeline:
         for name, seconds in gap.items():
             part: Part = name if name in self.seconds else "untimed"
             self.seconds[part] += seconds
+            self.counts[part] += 1
             if seconds > self.longest[part]:
                 self.longest[part] = seconds
         return skipped
@@ -103,6 +105,7 @@ class Timeline:
         seconds = min(seconds, self.seconds[source])
         self.seconds[source] -= seconds
         self.seconds[target] += seconds
+        self.counts[target] += 1
         self.longest[target] = max(self.longest[target], seconds)
 
     def _find_first_waits(

@@ -69,6 +69,7 @@ class Spent:
     part: Part
     seconds: float
     longest: float  # at one time
+    count: int  # of such times
 
 
 @dataclass(frozen=True)
@@ -124,4 +125,4 @@ class Run:
         return sum(each.seconds for each in self.parts)
 
     def spent(self, part: Part) -> Spent:
-        return next((each for each in self.parts if each.part == part), Spent(part, 0.0, 0.0))
+        return next((each for each in self.parts if each.part == part), Spent(part, 0.0, 0.0, 0))

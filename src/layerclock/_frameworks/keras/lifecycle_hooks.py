@@ -41,7 +41,11 @@ def follow_loop(
     outer = IDLE
     try:
         if (session := sessions.get(id(model))) and mode != "train":
-            outer, session.uncounted[mode] = session.activities.begin_loop(mode), 0
+            # Validation begins with its event. Before that, Keras frees the epoch's iterator.
+            is_validation = mode == "test" and session.fitting and not session.in_callbacks
+            begin = session.activities.begin_loop
+            outer = session.activities.begin("between") if is_validation else begin(mode)
+            session.uncounted[mode] = 0
         elif session and not session.fitting:
             session.begin_fit()
         result = original(model, *args, **kwargs)
@@ -106,6 +110,8 @@ def _begin_validation(session: KerasSession, send: Function) -> None:
     if session.fitting and not session.in_callbacks:  # a callback's own `evaluate` is its time
         session.journal.lifecycle.begin("valid")
         session.validating = True
+        if session.activities.loop == "train":
+            session.activities.begin_loop("test")
     _count_samples(session, "train")  # before `evaluate` resets the metrics
     send()
 
