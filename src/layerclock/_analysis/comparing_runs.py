@@ -19,6 +19,7 @@ _LEAST_SHARE, _LEAST_SHARE_OF_CHANCE = 0.03, 0.08  # of the run
 _LEAST_SECONDS, _LEAST_SECONDS_OF_COMPILING = 0.05, 2.0  # in all
 _BY_CHANCE: tuple[Part, ...] = ("stalls", "gc", "between")
 _EXPOSURE_OF_CHANCE = 2  # these suffer most from a busy machine
+_LONGEST_COMMON = 0.2  # seconds. Longer delays do not come often by chance.
 _LONGEST_HICCUP = 2.0  # seconds. A pause between steps, as in a notebook, may have any length.
 _RECURRING: tuple[Part, ...] = ("stalls", "validation", "callbacks", "gc", "between")
 
@@ -77,7 +78,10 @@ def _part(measured: Measured, part: Part) -> Estimate:
     seconds, others = spent.seconds, spent.seconds - spent.longest
     if part in _BY_CHANCE:
         hiccup = spent.longest if part == "between" else min(spent.longest, _LONGEST_HICCUP)
-        luck = others / math.sqrt(max(spent.count, 1))  # as in any count of rare events
+        each, root = others / max(spent.count - 1, 1), math.sqrt(spent.count)
+        luck = 2 * root * min(each, _LONGEST_COMMON)  # as in any count of rare events
+        if part == "stalls" and run.stalled and run.stalled[0].period:  # they are no accident
+            luck /= 4
         low, high = max(seconds - hiccup - luck, 0.0), seconds + luck
     else:
         low = (

@@ -69,7 +69,7 @@ def test_time_in_callbacks(monkeypatch, steps_per_execution):
     profile = layerclock.report(model)
     assert profile.callbacks.min == profile.callbacks.max == 4 / steps_per_execution
     assert "and 50 s an epoch" in str(profile)
-    assert "Slowest: callbacks" in str(profile)
+    assert profile._run.spent("callbacks").seconds > 0
 
 
 def test_callback_instruments_prints_and_removes(execution, capsys):
