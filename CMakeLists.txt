@@ -16,7 +16,9 @@ find_package(pybind11 CONFIG REQUIRED)
 # The recorder and its Python module. They need no framework, and no part of CUDA to build.
 set(recorder_sources core_module.cc recorder.cc device_clock.cc event_pool.cc cuda_driver.cc)
 list(TRANSFORM recorder_sources PREPEND src/cpp/recorder/)
-pybind11_add_module(_core ${recorder_sources})
+set(torch_sources bindings.cc cursor.cc module_calls.cc backward_pass.cc)
+list(TRANSFORM torch_sources PREPEND src/cpp/torch/)
+pybind11_add_module(_core ${recorder_sources} ${torch_sources})
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _core DESTINATION layerclock)
 
@@ -26,9 +28,9 @@ install(TARGETS fhe_markers DESTINATION layerclock)
 
 option(LAYERCLOCK_TENSORFLOW "Build the TensorFlow op" ON)
 
-# With these, the op can be compiled later for whichever TensorFlow the user runs.
+# With these, the op and the node observer can be compiled for whichever release the user runs.
 set(op_sources tensorflow/marker_op.cc xla/xla_handler.cc xla/xla_handler.h recorder/recorder_api.h)
-foreach(source IN LISTS op_sources)
+foreach(source IN LISTS op_sources ITEMS torch/node_observer.cc torch/node_observer.h)
   get_filename_component(folder "${source}" DIRECTORY)
   install(FILES "src/cpp/${source}" DESTINATION "layerclock/_op_sources/${folder}")
 endforeach()

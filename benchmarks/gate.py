@@ -25,7 +25,7 @@ import tensorflow as tf
 import layerclock
 
 RUNS, EPOCHS, STEPS = 10, 3, 15
-LAYER_SECONDS, VALIDATION_SECONDS = 0.004, 0.1
+LAYER_SECONDS, VALIDATION_STEPS = 0.008, 4
 
 
 class Sleep(keras.layers.Layer):
@@ -43,7 +43,7 @@ class Sleep(keras.layers.Layer):
         return x + tf.ensure_shape(tf.numpy_function(sleep, [x[0, 0]], tf.float32), ())
 
 
-def planted(one=1.0, each=1.0, stall=0.0, callback=0.0, validation=1.0, lengths=0.0):
+def planted(one=1.0, each=1.0, stall=0.0, callback=0.0, validation=1, lengths=0.0):
     def batches(count, wait):
         def generate():
             time.sleep(wait)
@@ -60,7 +60,7 @@ def planted(one=1.0, each=1.0, stall=0.0, callback=0.0, validation=1.0, lengths=
     model.compile("sgd", "mse", jit_compile=False)
     layerclock.instrument(model).fit(
         batches(STEPS, stall),
-        validation_data=batches(1, VALIDATION_SECONDS * validation),
+        validation_data=batches(VALIDATION_STEPS * validation, 0),
         callbacks=[
             keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: time.sleep(callback))
         ],
@@ -84,8 +84,8 @@ SETUPS = {
     "plain": (planted, 0),
     "one": (partial(planted, one=1.15), 0),
     "all": (partial(planted, each=1.3), 0),
-    "stalls": (partial(planted, stall=0.15), 0),
-    "callback": (partial(planted, callback=0.004), 0),
+    "stalls": (partial(planted, stall=0.3), 0),
+    "callback": (partial(planted, callback=0.01), 0),
     "validation": (partial(planted, validation=2), 0),
     "varied": (partial(planted, lengths=0.5), 0),
     "varied_one": (partial(planted, lengths=0.5, one=2), 0),
@@ -97,9 +97,9 @@ SETUPS = {
 CASES = {
     "One layer of five at +15%": ("plain", "one"),
     "Every layer at +30%": ("plain", "all"),
-    "A stall of 150 ms in each epoch": ("plain", "stalls"),
-    "A callback of 4 ms a step": ("plain", "callback"),
-    "Validation at 2 times": ("plain", "validation"),
+    "A stall of 300 ms in each epoch": ("plain", "stalls"),
+    "A callback of 10 ms a step": ("plain", "callback"),
+    "Validation twice as long": ("plain", "validation"),
     "One layer at 2 times, lengths varying by half": ("varied", "varied_one"),
     "One layer at 3 times, every core busy": ("plain", "busy_one"),
     "No change": ("plain", "plain"),

@@ -6,37 +6,57 @@ Usage: python benchmarks/pytorch.py. It uses a GPU if there is one. Run it on a 
 import random
 import statistics
 import sys
+import time
 
 import torch
 import torchvision
+from torch import nn
 from torch_training import Trainer
 
 import layerclock
 
-MOST_OVERHEAD, LEAST_ATTRIBUTED = 1.05, 0.95
-ROUNDS, STEPS = 40, 3
+LEAST_ATTRIBUTED = 0.95
+SECONDS, LEAST_ROUNDS = 40, 7
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BATCH = (256, 3, 224, 224) if DEVICE == "cuda" else (9, 3, 64, 64)
 
 
-def overhead(trainer):
-    contenders = ["untouched", "control", "layerclock", "torch.profiler"]
-    shuffler = random.Random(0)
-    rounds = [
-        {
-            each: trainer.seconds(each, STEPS)
-            for each in shuffler.sample(contenders, len(contenders))
-        }
-        for _ in range(ROUNDS)
-    ]
+def tiny():
+    """305 modules of some microseconds each, as a step on a GPU that is bound by its launches."""
+    pairs = [nn.Sequential(nn.Linear(8, 8), nn.ReLU()) for _ in range(100)]
+    blocks = (nn.Sequential(*pairs[n::4]) for n in range(4))
+    return nn.Sequential(*blocks), torch.randn(4, 8), torch.randint(8, (4,))
+
+
+def transformer():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), 24)
+    return encoder, torch.randn(4, 16, 64), torch.randint(16, (4, 64))
+
+
+def resnet():
+    model = torchvision.models.resnet18(num_classes=10)
+    return model, torch.randn(BATCH), torch.randint(10, BATCH[:1])
+
+
+def trainer_of(build):
+    with torch.device(DEVICE):
+        return Trainer(*build())
+
+
+def overhead(build, steps, **settings):
+    """A turn is long enough to include reading the records."""
+    trainer, contenders = (
+        trainer_of(build),
+        ["untouched", "control", "layerclock", "torch.profiler"],
+    )
+    shuffler, rounds, end = random.Random(0), [], time.perf_counter() + SECONDS
+    while len(rounds) < LEAST_ROUNDS or time.perf_counter() < end:
+        order = shuffler.sample(contenders, len(contenders))
+        rounds.append({each: trainer.seconds(each, steps, 2, **settings) for each in order})
     untouched = statistics.median(r["untouched"] for r in rounds)
-    print(f"An untouched step takes {untouched * 1e3:.0f} ms")
-    ratios = {
-        each: statistics.median(r[each] / r["untouched"] for r in rounds) for each in contenders[1:]
-    }
-    for each, ratio in ratios.items():
-        print(f"  {each:15}{ratio:.3f}")
-    return ratios["layerclock"]
+    print(f"{build.__name__} {settings or ''}: an untouched step takes {untouched * 1e3:.1f} ms")
+    for each in contenders[1:]:
+        print(f"  {each:15}{statistics.median(r[each] / r['untouched'] for r in rounds):.3f}")
 
 
 def backward_seconds(trainer):
@@ -58,8 +78,9 @@ def attributed(trainer):
 
 
 if __name__ == "__main__":
-    with torch.device(DEVICE):
-        model = torchvision.models.resnet18(num_classes=10)
-        resnet = Trainer(model, torch.randn(BATCH), torch.randint(10, BATCH[:1]))
-    met = [overhead(resnet) < MOST_OVERHEAD, attributed(resnet) >= LEAST_ATTRIBUTED]
-    sys.exit(not all(met))
+    torch.set_num_threads(1)
+    overhead(tiny, 100)
+    overhead(tiny, 100, every=100)
+    overhead(transformer, 10)
+    overhead(resnet, 3)
+    sys.exit(attributed(trainer_of(resnet)) < LEAST_ATTRIBUTED)

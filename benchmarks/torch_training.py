@@ -31,10 +31,10 @@ class Trainer:
             self.loss().backward()
             self.optimizer.step()
 
-    def seconds(self, contender: str, steps: int, warm_up: int = 1) -> float:
+    def seconds(self, contender: str, steps: int, warm_up: int = 1, **settings: Any) -> float:
         """A step's. The profiler's include the time to stop it."""
         if contender == "layerclock":
-            layerclock.instrument(self.model)
+            layerclock.instrument(self.model, **settings)
         self.train(warm_up)
         start = self.now()
         with (

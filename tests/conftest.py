@@ -31,6 +31,11 @@ collect_ignore = [
     f"frameworks/{name}" for name, library in _NEEDS.items() if not find_spec(library)
 ]
 
+if find_spec("torch"):
+    from layerclock._frameworks.torch import node_observer
+
+    node_observer.load()  # in a first run this compiles it, with a message
+
 if HAS_TENSORFLOW:
     import keras
     import tensorflow as tf

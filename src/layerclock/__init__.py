@@ -5,14 +5,15 @@
 >>> print(layerclock.report(model))
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from layerclock._analysis.merging import merge
 from layerclock._api import callback_class as _callback_class
 from layerclock._api import (
     compare,
     instrument,
     mark,
+    merge,
     profiling,
     region,
     remove,
@@ -64,6 +65,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("lightning", "transformers"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name != "Callback":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _callback_class()

@@ -9,7 +9,8 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeVar
 
 from layerclock import _core
-from layerclock._analysis import comparing
+from layerclock._analysis import comparing, merging
+from layerclock._export import rank_files
 from layerclock._export.loading import load
 from layerclock._frameworks import autosave
 from layerclock._frameworks.dispatch import KERAS, TENSORFLOW, active_frameworks, framework_for
@@ -46,10 +47,11 @@ def instrument(
         save_to: Keep the profile in this file, such as "profile.json", while training runs.
     """
     path = None if save_to is None else autosave.checked_path(save_to)
-    session = framework_for(model).instrument(model, Selection.parse(every, depth, only))
+    framework = framework_for(model)
+    session = framework.instrument(model, Selection.parse(every, depth, only))
     autosave.close_stopped()
     if path is not None:
-        autosave.start(session, path)
+        autosave.start(session, rank_files.path_for(path, framework.rank()))
     return model
 
 
@@ -97,6 +99,30 @@ def _profiles_in(side: Any) -> list[Profile]:
                 "For a model, pass layerclock.report(model)."
             )
     return [each if isinstance(each, Profile) else load(each) for each in runs]
+
+
+def merge(profiles: Iterable[Profile] | Profile) -> Profile:
+    """Combine the profiles of the workers of one job, given in the order of the workers.
+
+    The result has the figures of the slowest replica and all replicas in `.replicas`. Printed, it
+    shows in which layers and phases that replica is behind. Profiles can be sent with `pickle`.
+
+    Under `torch.distributed`, every rank may instead call this with its own profile, and gets the
+    merged one.
+    """
+    if isinstance(profiles, Profile) and "torch.distributed" in sys.modules:
+        from layerclock._frameworks.torch import ranks
+
+        return ranks.gather(profiles) or profiles
+    workers = list(profiles) if isinstance(profiles, Iterable) else [None]
+    given = [worker for worker in workers if isinstance(worker, Profile)]
+    if len(given) < len(workers) or isinstance(profiles, Profile):
+        raise TypeError(
+            "merge takes a list of profiles, one from layerclock.report on each worker."
+        )
+    if not given:
+        raise ValueError("merge was given no profiles. Pass one for each worker.")
+    return merging.merge(dict(enumerate(given)), len(given))
 
 
 class profiling:

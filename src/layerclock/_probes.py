@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Literal
 
-from layerclock._frameworks.dispatch import TENSORFLOW, framework_for
+from layerclock._frameworks.dispatch import PYTORCH, TENSORFLOW, framework_for
+from layerclock._frameworks.protocol import Framework
 from layerclock._microbench import sweeping
 from layerclock._microbench.grid import Grid
 from layerclock._microbench.rounds import checked_budget
@@ -29,8 +31,8 @@ def ops(
     Weights, optimizer, metrics, random state and any recording are left as they were.
 
     Args:
-        model: A Keras model or a `tf.Module`, instrumented or not.
-        x: One batch of inputs.
+        model: A Keras model, a `tf.Module` or a `torch.nn.Module`, instrumented or not.
+        x: One batch of inputs. In PyTorch, a tuple or a dict holds several arguments.
         y: Its labels. Without them, the backward pass starts from a stand-in loss.
         layer: List only this layer and those in it: a name, a path or the layer itself.
         training: False lists the ops of inference.
@@ -45,7 +47,7 @@ def time_layer(
     layer: Any,
     input_shape: Any,
     *,
-    execution: Literal["graph", "xla"] = "graph",
+    execution: Literal["graph", "xla", "eager"] | None = None,
     training: bool = True,
     dtype: Any = None,
     input_gradient: bool = True,
@@ -54,9 +56,9 @@ def time_layer(
     """Time one layer alone, forward and backward, and leave it as it was.
 
     Args:
-        layer: A Keras layer or a `tf.Module`, built or not.
+        layer: A Keras layer, a `tf.Module` or a `torch.nn.Module`, built or not.
         input_shape: A shape with its batch size, an example tensor, or a list or dict of those.
-        execution: How to compile it.
+        execution: In TensorFlow, "graph", the default, or "xla". PyTorch runs in eager mode.
         training: False times inference, which has no backward pass.
         dtype: A dtype or policy to compute in, or an integer dtype for the generated input.
         input_gradient: False leaves out the input's gradient, as a model's first layer does.
@@ -72,7 +74,7 @@ def sweep(
     *,
     input_channels: Any = None,
     batch_size: Any = None,
-    execution: Any = "graph",
+    execution: Any = None,
     training: Any = True,
     dtype: Any = None,
     input_gradient: Any = True,
@@ -101,7 +103,9 @@ def sweep(
     is_factory &= not hasattr(layer, "state_dict") or isinstance(layer, type)
     if is_factory and input_shape is None:
         raise ValueError("A factory has no input of its own. Pass input_shape.")
-    runner = (TENSORFLOW.load() if is_factory else framework_for(layer)).layer_runner("sweep")
+    runner = (_framework_of_factory(layer) if is_factory else framework_for(layer)).layer_runner(
+        "sweep"
+    )
     if input_shape is None:
         input_shape = runner.usual_shape(layer)
     sizes = {"input_shape": input_shape, "input_channels": input_channels, "batch_size": batch_size}
@@ -110,8 +114,20 @@ def sweep(
     if not is_factory:
         runner.check_arguments(layer, grid.arguments)
     make_bench = sweeping.bench_maker(layer, is_factory, grid, runner, _runner_of)
-    name = getattr(layer, "__name__", "layer") if is_factory else layer.name
+    name = getattr(layer, "__name__", "layer") if is_factory else _name_of(layer)
     return sweeping.run(name, grid, make_bench, checked_budget(budget), progress)
+
+
+def _name_of(layer: Any) -> str:
+    return str(getattr(layer, "name", type(layer).__name__))
+
+
+def _framework_of_factory(factory: Any) -> Framework:
+    """A function does not say what it makes, so go by what the user has imported."""
+    torch_module = getattr(sys.modules.get("torch.nn"), "Module", ())
+    if isinstance(factory, type):
+        return (PYTORCH if issubclass(factory, torch_module) else TENSORFLOW).load()
+    return (PYTORCH if torch_module and "tensorflow" not in sys.modules else TENSORFLOW).load()
 
 
 def _runner_of(layer: Any) -> LayerRunner:

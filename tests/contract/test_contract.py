@@ -24,7 +24,8 @@ def test_each_layer_has_a_row_under_its_parent(driver):
     profile = layerclock.report(model)
     assert list(counts(model).items()) == [(path, (1, 2, 2)) for path in PATHS]
     assert (profile.mode, profile.batch_shape, profile.warmup) == ("train", (8, 4), 1)
-    assert (profile.notes, profile.dropped) == ((), 0)
+    assert (profile.notes, profile.dropped, profile.step_kind) == ((), 0, "call")
+    assert profile["block.inner"] is profile["block/inner"]
     assert [(row.depth, row.params) for row in profile][:3] == [(1, 16), (1, 32), (2, 16)]
     assert {row.output_shape for row in profile} == {(8, 4)}
 
@@ -186,6 +187,7 @@ def test_every(driver, around):
     [
         ({"depth": 1}, ["first", "block", "head"]),
         ({"only": "block/*"}, ["block/inner", "block/last"]),
+        ({"only": "block.*"}, ["block/inner", "block/last"]),
         ({"only": ["head", "bl*"], "depth": 1}, ["block", "head"]),
     ],
 )
@@ -202,7 +204,7 @@ def test_a_layer_without_a_row_is_charged_to_the_nearest_above_it(eager):
 def test_a_pattern_that_matches_nothing_is_refused_and_loses_nothing(eager):
     model = trained(eager, nested())
     with pytest.raises(UnknownNameError, match="nearest are 'block/inner'"):
-        layerclock.instrument(model, only="block.inner")
+        layerclock.instrument(model, only="block/iner")
     assert steps_in(model) == 3
 
 

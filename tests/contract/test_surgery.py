@@ -92,7 +92,8 @@ def test_a_layer_that_is_made_anew_for_each_step_takes_no_more_memory(eager, new
         eager.train(model, 1)
         caller = session.replicas[0].attribution.in_layer(model)
         held = (session.tree.timed_paths(), session.journal.payers, caller._children)
-        sizes.append([*map(len, held), len(caller.cached_moves)])
+        sizes.append([*map(len, held)])
+        assert len(caller.native or ()) <= len(caller._children)
     assert sizes[-1] == sizes[-20]
     assert sum(steps for path, (_, steps, _) in counts(model).items() if path != "kept") == 92
 

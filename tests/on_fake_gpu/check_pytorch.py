@@ -279,3 +279,16 @@ def test_an_optimizer_in_a_gradient_hook_is_no_layers():
     profile = train(model)
     assert milliseconds(profile) == PRODUCTS
     assert profile.phases.optimizer.median == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_a_loop_without_a_step_block_has_its_phases_on_the_gpu():
+    model, weight = layerclock.instrument(dense_model()), torch.ones(4, 4, device=0)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer.register_step_pre_hook(lambda *_: keep_busy(0))
+    for x in torch.utils.data.DataLoader(torch.ones(32, 4), 8):
+        (model(x.cuda() @ weight) @ weight).sum().backward()
+        optimizer.step()
+    profile = layerclock.report(model)
+    names = ("data", "forward", "loss", "backward", "optimizer")
+    found = [profile.phases[name].min * 1e3 for name in names]
+    assert (profile.step_kind, found) == ("loop", pytest.approx([1, 4, 2, 7, 1], abs=1e-2))

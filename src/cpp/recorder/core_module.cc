@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "../torch/bindings.h"
 #include "device_clock.h"
 #include "pauses.h"
 #include "recorder.h"
@@ -133,6 +134,7 @@ PYBIND11_MODULE(_core, module) {
   module.def(
       "release_events", [] { ProcessDeviceClock().Release(); },
       py::call_guard<py::gil_scoped_release>());
+  BindTorch(module);
 }
 
 }  // namespace layerclock

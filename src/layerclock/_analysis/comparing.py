@@ -80,6 +80,7 @@ def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comp
         is_conclusive=all(map(_long_enough, kept)),
         handicaps=handicaps,
     )
+    is_alike = len({run.step_kind for runs in kept for run in runs}) == 1
     measured = before.measured(), after.measured()
     least = 1.0 if all(measured) else _LEAST_RATIO_WITHOUT_EVIDENCE
     in_step = partial(judge.change, floor=floor, ratio=max(least, scatter))
@@ -102,7 +103,9 @@ def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comp
     real += [in_step("", None, after.row(row, "_both")) for row in added]
     real += [in_step("", before.row(row, "_both"), None) for row in removed]
     step = explained(in_python("step", before.step, after.step, ratio=least), real)
-    is_covered = step.verdict != "slower" and handicaps[0].is_serious
+    if not is_alike:  # only the layers are the same thing on both sides
+        step, phases = _unjudged(step), {name: _unjudged(each) for name, each in phases.items()}
+    is_covered = is_alike and step.verdict != "slower" and handicaps[0].is_serious
     return Comparison(
         step=step,
         phases=phases,
@@ -115,9 +118,12 @@ def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comp
             *_unused("after", all_after, after.runs),
             *_on_machines(*handicaps),
         ),
-        parts=compare_parts(*measured, judge, least, max(floor, dispatch)) if all(measured) else {},
+        parts=compare_parts(*measured, judge, least, max(floor, dispatch))
+        if all(measured) and is_alike
+        else {},
         _is_conclusive=judge.is_conclusive,
         _per_sample=per_sample,
+        _steps_are_alike=is_alike,
         _runs=(len(before.runs), len(after.runs)),
         _machine_differs=all(measured) and any(each.is_serious for each in handicaps),
         _hidden=(1 + (step.change or 0.0)) * handicaps[0].factor - 1
@@ -139,6 +145,10 @@ def _layer(
     whole = change(new.path, before.row(old, "_both"), after.row(new, "_both"))
     whole = explained(whole, [forward, backward])
     return replace(whole, forward=forward, backward=backward, _depth=new.depth)
+
+
+def _unjudged(change: Change) -> Change:
+    return replace(change, verdict="noise", _is_undecided=False)
 
 
 def _long_enough(runs: Sequence[Profile]) -> list[Profile]:
@@ -189,7 +199,7 @@ def _drift(
 def _unlike(before: Sequence[Profile], after: Sequence[Profile], per_sample: bool) -> Iterator[str]:
     facts = {
         fact.replace("_", " "): [{str(getattr(x, fact)) for x in runs} for runs in (before, after)]
-        for fact in ("device", "mode", "execution", "batch_shape")
+        for fact in ("device", "mode", "execution", "batch_shape", "step_kind")
     }
     facts["processor"] = [conditions.processors(runs) for runs in (before, after)]
     for name, (old, new) in facts.items():
@@ -197,6 +207,8 @@ def _unlike(before: Sequence[Profile], after: Sequence[Profile], per_sample: boo
             effect = "That alone changes the times."
             if per_sample and name == "batch shape":
                 effect = "So the times are per sample."
+            if name == "step kind":
+                effect = "So only the layers are judged."
             was, now = (" or ".join(sorted(each)) for each in (old, new))
             yield f"The {name} differs: {was} before, {now} after. {effect}"
     if any(run._run for run in (*before, *after)) and not all(x._run for x in (*before, *after)):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from layerclock._analysis.judging import Judge, explained
 from layerclock._analysis.noise import Estimate, around, pooled
 from layerclock._model.comparison import Change
-from layerclock._model.run import Part, Run
+from layerclock._model.run import OUTSIDE_STEP, Part, Run
 
 # A total has no spread to go by, so these limits stand in for one.
 _LEAST_RATIO_OF_STEPS, _LEAST_RATIO, _LEAST_RATIO_OF_COMPILING = 1.1, 1.2, 2.0
@@ -19,6 +19,7 @@ _LEAST_SHARE, _LEAST_SHARE_OF_CHANCE = 0.03, 0.08  # of the run
 _LEAST_SECONDS, _LEAST_SECONDS_OF_COMPILING = 0.05, 2.0  # in all
 _BY_CHANCE: tuple[Part, ...] = ("stalls", "gc", "between")
 _EXPOSURE_OF_CHANCE = 2  # these suffer most from a busy machine
+_FEW = 4
 _LONGEST_COMMON = 0.2  # seconds. Longer delays do not come often by chance.
 _LONGEST_HICCUP = 2.0  # seconds. A pause between steps, as in a notebook, may have any length.
 _RECURRING: tuple[Part, ...] = ("stalls", "validation", "callbacks", "gc", "between")
@@ -78,6 +79,9 @@ def _part(measured: Measured, part: Part) -> Estimate:
     seconds, others = spent.seconds, spent.seconds - spent.longest
     if part in _BY_CHANCE:
         hiccup = spent.longest if part == "between" else min(spent.longest, _LONGEST_HICCUP)
+        for stalls in run.stalled if part == "between" else ():  # as when an iterator is freed
+            if stalls.path == OUTSIDE_STEP[part] and stalls.count <= _FEW and not stalls.period:
+                hiccup += stalls.seconds
         each, root = others / max(spent.count - 1, 1), math.sqrt(spent.count)
         luck = 2 * root * min(each, _LONGEST_COMMON)  # as in any count of rare events
         if part == "stalls" and run.stalled and run.stalled[0].period:  # they are no accident

@@ -13,9 +13,9 @@ from layerclock._analysis.dropped import Dropped
 from layerclock._analysis.intervals import Intervals
 from layerclock._analysis.kinds import Between, Kind
 from layerclock._analysis.lifecycle_recorder import PHASE_SPANS, LifecycleRecorder
+from layerclock._analysis.loop_steps import LoopSteps, Tools
 from layerclock._analysis.machine import Evidence
 from layerclock._analysis.overhead import Stopwatch
-from layerclock._analysis.pauses import Pauses
 from layerclock._analysis.steps import Step
 from layerclock._analysis.timeline import Timeline
 from layerclock._analysis.totals import StepPattern, StepPatterns, Totals
@@ -30,6 +30,7 @@ class Series:
     mode: Mode
     execution: Execution
     on_gpu: bool
+    of_loops: bool
     timed: Totals = field(default_factory=Totals)
     warm_up: Totals = field(default_factory=Totals)
     of_calls: bool = False
@@ -65,7 +66,7 @@ class Context(NamedTuple):
 
     patterns: StepPatterns
     lifecycle: LifecycleRecorder
-    pauses: Pauses
+    tools: Tools
 
 
 class _Destination(NamedTuple):
@@ -77,23 +78,28 @@ class _Destination(NamedTuple):
 
 class History:
     def __init__(self) -> None:
-        self.series: dict[tuple[Mode, Execution, bool], Series] = {}
+        self.series: dict[tuple[Mode, Execution, bool, bool], Series] = {}
         self.dropped = Dropped()
         self.stopwatch = Stopwatch()
         self.wall_clock = WallClock()
         self.evidence = Evidence()
-        self._started: set[tuple[Mode, Execution, bool]] = set()  # outlives `clear`
+        # The phases of the steps of a trainer that runs a loop of the user's kind, if one does.
+        self.loop_spans: LifecycleRecorder | None = None
+        self._loops = LoopSteps()
+        self._started: set[tuple[Mode, Execution, bool, bool]] = set()  # outlives `clear`
 
-    def add(self, steps: Iterable[Step], context: Context) -> None:
+    def add(self, steps: Iterable[Step], context: Context, is_last: bool = False) -> None:
+        steps = self._loops.feed(steps, context.tools)
+        steps += self._loops.finish(context.tools) if is_last else []
         steps = [step for step in steps if step.pieces or step.sums]
         for is_long, group in groupby(steps, key=lambda step: bool(step.sums)):
             alike = list(group)
             if is_long:
-                parts = [step.summed(context.pauses) for step in alike]
+                parts = [step.summed(context.tools.pauses) for step in alike]
                 intervals = Intervals.joined(parts)
                 sizes = [len(part.payers) for part in parts]
             else:
-                intervals = Intervals.of([step.pieces for step in alike], context.pauses)
+                intervals = Intervals.of([step.pieces for step in alike], context.tools.pauses)
                 sizes = [step.size - len(step.pieces) for step in alike]
             self._add(alike, intervals, list(accumulate(sizes, initial=0)), context)
         for series in self.series.values():
@@ -129,9 +135,12 @@ class History:
             series.timeline.add(
                 pattern, steps[first:last], gaps, seconds, gc[first:last], is_warm_up
             )
+            lifecycle = context.lifecycle
+            if self.loop_spans and not fit_mode:
+                lifecycle, fit_mode = self.loop_spans, "train" if pattern.has_backward else "test"
             for (mode, phase), span in PHASE_SPANS.items():
                 if mode == fit_mode and phase in pattern.phases:
-                    context.lifecycle.add(span, seconds[:, pattern.phases[phase]].tolist())
+                    lifecycle.add(span, seconds[:, pattern.phases[phase]].tolist())
 
     def _gaps_of(self, steps: list[Step], series: Series) -> list[Gap]:
         is_new, is_compiled = not series.timeline.steps, series.execution != "eager"
@@ -142,16 +151,22 @@ class History:
 
     def clear(self) -> None:
         self.series.clear()
+        if self.loop_spans:
+            self.loop_spans.clear()
         self.stopwatch.clear()
         self.wall_clock.clear()
         self.evidence = Evidence()
         self.dropped = Dropped()
 
     def best(self, mode: Mode) -> Series | None:
-        """The series to report: the latest, preferring one that got past its warm-up."""
+        """The series to report: the latest, preferring whole steps past their warm-up."""
         return max(
             (series for series in self.series.values() if series.mode == mode),
-            key=lambda series: (series.timed.steps > 0, series.shown.latest[-1].ends[-1]),
+            key=lambda series: (
+                series.timed.steps > 0,
+                series.of_loops,
+                series.shown.latest[-1].ends[-1],
+            ),
             default=None,
         )
 
@@ -163,7 +178,7 @@ class History:
             self.dropped.spoilt += step.size + sum(int(each.repeats.sum()) for each in step.sums)
             return None
         mode: Mode = step.mode or ("train" if pattern.has_backward else "predict")
-        key = (mode, pattern.execution, bool(pattern.streams))
+        key = (mode, pattern.execution, bool(pattern.streams), step.role == "loop")
         if key not in self.series:
             self.series[key] = Series(*key)
         # A compiled step says itself that it is the first: markers have just been put in it.

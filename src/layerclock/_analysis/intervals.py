@@ -14,6 +14,9 @@ from layerclock._model.records import EXECUTIONS
 Records: TypeAlias = NDArray[np.void]
 Nanoseconds: TypeAlias = NDArray[np.int64]
 
+# Marks a gap that was made part of a step afterwards. layerclock's own work may lie in it.
+BRIDGE_TAG = 1
+
 
 def select(records: Records, wanted: NDArray[np.bool_]) -> Records:
     """`records[wanted]`, which NumPy would copy field by field."""
@@ -52,11 +55,15 @@ class Intervals(NamedTuple):
         # A collection holds up only Python, and a GPU only once that has worked off its queue.
         in_python = records["execution"][opening] == EXECUTIONS.index("eager")
         gc = host_gc = pauses.gc.within(host[opening], host[closing]) * in_python
+        is_bridge = records["tag"][opening] == BRIDGE_TAG
+        own = host_own = pauses.own.within(host[opening], host[closing]) * is_bridge
         if records["stream"].any():
             measured = np.concatenate(list(map(_measured, pieces)))
             times = np.concatenate([placed(join(step)) for step in steps])
             gc = np.minimum(pauses.gc.within(times[opening], host[closing]), host_gc)
+            own = np.minimum(pauses.own.within(times[opening], host[closing]), host_own)
         lengths = measured[closing] - measured[opening]
+        lengths = lengths - np.minimum(own, np.maximum(lengths, 0))
         gc = np.minimum(gc, np.maximum(lengths, 0))
         return cls(
             payers=records["code"][opening],
@@ -70,7 +77,7 @@ class Intervals(NamedTuple):
             host_ends=host[closing],
             repeats=np.ones(len(opening), np.int64),
             gc=gc,
-            host_lengths=host[closing] - host[opening] - host_gc,
+            host_lengths=host[closing] - host[opening] - host_gc - host_own,
         )
 
     @classmethod

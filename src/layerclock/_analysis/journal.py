@@ -5,12 +5,15 @@ from __future__ import annotations
 import copy
 import time
 
+import numpy as np
+
 from layerclock import _core
 from layerclock._analysis.batches import Batches
 from layerclock._analysis.collector import collector
 from layerclock._analysis.history import Context, History
 from layerclock._analysis.intervals import Records, select
 from layerclock._analysis.lifecycle_recorder import LifecycleRecorder
+from layerclock._analysis.loop_steps import Tools
 from layerclock._analysis.pauses import Pauses
 from layerclock._analysis.steps import StepCutter
 from layerclock._analysis.totals import StepPatterns
@@ -54,12 +57,16 @@ class Journal:
         """The model is being traced, perhaps for the step that comes next."""
         self._history.wall_clock.note_trace(time.monotonic_ns())
 
+    def fill_lifecycle_from_loop(self) -> None:
+        """For a trainer whose steps are seen as those of the user's own loop are."""
+        self._history.loop_spans = LifecycleRecorder()
+
     def snapshot(self) -> History:
         """A private copy of all whole steps so far."""
         unreached = collector.collect_all()
         with collector.lock:
             history = copy.deepcopy(self._history)
-            history.add(self.cutter.waiting(), self._context)
+            history.add(self.cutter.waiting(), self._context, is_last=True)
             history.dropped.under_way = self.cutter.under_way
             history.dropped.stuck_seconds = collector.stuck_seconds if unreached else None
             return history
@@ -68,7 +75,7 @@ class Journal:
         unreached = collector.collect_all()
         with collector.lock:
             # One of these may be the first step, and then the next is not.
-            self._history.add(self.cutter.waiting(), self._context)
+            self._history.add(self.cutter.waiting(), self._context, is_last=True)
             self._history.clear()
             self.batches.clear()
             self.lifecycle.clear()
@@ -89,7 +96,7 @@ class Journal:
             return
         self._history.evidence.take(collector.monitor, *map(int, records["time"][[0, -1]]))
         is_activity = records["code"] == Signal.ACTIVITY
-        is_stopwatch = (records["code"] <= Signal.STOPWATCH_START) & ~is_activity
+        is_stopwatch = np.isin(records["code"], (Signal.STOPWATCH_START, Signal.STOPWATCH_STOP))
         if is_stopwatch.any():
             self.stopwatch.feed(select(records, is_stopwatch))
         steps, pieces = self.cutter.feed(select(records, ~(is_activity | is_stopwatch)))
@@ -98,4 +105,5 @@ class Journal:
 
     @property
     def _context(self) -> Context:
-        return Context(self._patterns, self.lifecycle, self._pauses)
+        tools = Tools(self.payers, self.number, self._pauses, self.cutter.has_updates)
+        return Context(self._patterns, self.lifecycle, tools)

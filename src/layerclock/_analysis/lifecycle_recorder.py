@@ -56,8 +56,13 @@ class LifecycleRecorder:
         span.total += sum(seconds)
         span.max = max(span.max, max(seconds))
 
-    def snapshot(self) -> Lifecycle:
-        return Lifecycle({name: replace(s, kept=s.kept[:]) for name, s in self._spans.items()})
+    def is_open(self, name: str) -> bool:
+        return name in self._open
+
+    def snapshot(self, more: LifecycleRecorder | None = None) -> Lifecycle:
+        """With the spans that `more` has."""
+        spans = self._spans | {n: s for n, s in (more._spans if more else {}).items() if s.count}
+        return Lifecycle({name: replace(s, kept=s.kept[:]) for name, s in spans.items()})
 
     def _end_from(self, level: int) -> None:
         """End what was left open at this level and below. A batch that never ended did not run."""

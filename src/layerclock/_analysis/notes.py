@@ -35,7 +35,10 @@ def series_notes(series: Series, history: History, has_layers: bool) -> Iterator
         if other.mode == series.mode and other is not series:
             steps = other.timed.steps + other.warm_up.steps
             device = f" on the {'GPU' if other.on_gpu else 'CPU'}" * (other.on_gpu != series.on_gpu)
-            yield f"Steps that ran in {other.execution} mode{device} ({steps:,}) are not included."
+            which = f"ran in {other.execution} mode{device}"
+            if (other.execution, other.on_gpu) == (series.execution, series.on_gpu):
+                which = "are passes of the loop" if other.of_loops else "are no pass of the loop"
+            yield f"Steps that {which} ({steps:,}) are not included."
 
 
 def regions_without_rows(

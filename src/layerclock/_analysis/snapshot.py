@@ -59,7 +59,7 @@ def take_snapshot(
     histories = [journal.snapshot() for journal in journals]
     mode = _choose(histories[0], mode, model, faults, advice)
     callbacks = journals[0].batches.callback_timings()
-    lifecycle = journals[0].lifecycle.snapshot()
+    lifecycle = journals[0].lifecycle.snapshot(histories[0].loop_spans)
 
     places: Places = {layer.number: Place(layer.path, layer.parent) for layer in layers}
     batch_size = journals[0].batches.mean_size(mode)
@@ -128,6 +128,7 @@ def take_snapshot(
             _warmup_seconds=series.warm_up.statistics.total(Figure("step")),
             _only_warmup=not series.timed.steps,
             _steps_are_calls=series.of_calls,
+            _steps_are_loops=series.of_loops,
             shifts=shifts_of(series, places),
             stalls=stalls_of(series, places),
             _run=run_of(series, places, history.evidence.machine(), batch_size),
@@ -155,10 +156,16 @@ def _choose(
     if not ran:
         reasons = [*faults, *history.dropped.reasons()] or [advice]
         raise LayerclockError(f"No step of {model!r} has been timed. {' '.join(reasons)}")
+    if mode == "test" and mode not in ran and "predict" in ran and _trains_in_loops(history):
+        return "predict"  # nothing tells that loop's evaluation from prediction
     if mode is not None and mode not in ran:
         others = " or ".join(f"mode={each!r}" for each in ran)
         raise LayerclockError(f"No {mode} step of {model!r} has been timed. Ask for {others}.")
     return mode or ran[0]
+
+
+def _trains_in_loops(history: History) -> bool:
+    return (training := history.best("train")) is not None and training.of_loops
 
 
 def _execution_order(layers: Sequence[LayerFacts], totals: Totals) -> Iterator[LayerFacts]:

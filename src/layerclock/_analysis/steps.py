@@ -6,7 +6,8 @@ from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import takewhile
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -28,7 +29,9 @@ _BEGINS = (
     Signal.CALL_RESUME,
     Signal.REGION,
     Signal.SKIP_BEGIN,
+    Signal.PHASE,
 )
+_UPDATES_WAITED = 4  # a call's backward pass may come after the update of another optimizer
 
 
 @dataclass(eq=False)
@@ -45,6 +48,11 @@ class Step:
     called: set[int | None] = field(default_factory=set)
     resumed: Counter[tuple[int, int]] = field(default_factory=Counter)  # by call
     past_forward: bool = False
+    # In the user's own loop, what lies around the calls. `LoopSteps` puts them together.
+    role: Literal["fetch", "phase", "untimed call", "loop"] | None = None
+    thread: int = 0
+    updated_at: int = 0  # when an optimizer updated the weights in it
+    own: float = 0.0  # of a "loop": the seconds of `wall` that are layerclock's own
     # What `WallClock` has found.
     start: int = 0
     loop: Mode | None = None  # the trainer's loop that it ran in
@@ -97,7 +105,9 @@ class StepCutter:
         self._threads: dict[int, _Thread] = {}
         self._calls: dict[tuple[int, int], list[Step]] = {}  # by thread and tag, oldest first
         self._waiting: dict[Step, list[tuple[int, int]]] = {}  # the same calls, oldest first
-        self._waiting_size = 0
+        self._waiting_size = self._waiting_phases = 0
+        self._updates: deque[Step] = deque()  # the latest, among those that wait
+        self.has_updates = False
         self._warm_ups: deque[int] = deque(maxlen=2**14)
         self._last_warm_up_used = -1
 
@@ -126,7 +136,8 @@ class StepCutter:
             thread.ended = None
         self._calls.clear()
         self._waiting.clear()
-        self._waiting_size = 0
+        self._updates.clear()
+        self._waiting_size = self._waiting_phases = 0
 
     def waiting(self) -> list[Step]:
         """Calls of the model that are whole unless another backward pass is still to come."""
@@ -166,6 +177,8 @@ class StepCutter:
                     self.dropped.region_payers.add(int(records["code"][start]))
             if signal == Signal.PART:
                 thread.part = tag
+            elif signal == Signal.UPDATE:
+                self._note_update(thread.step, times.item(end))
             elif signal != Signal.BREAK:
                 self._obey(thread, signal, (number, tag), in_fit)
             start = end + 1
@@ -197,7 +210,7 @@ class StepCutter:
         # If Ctrl-C struck just as a step ended, the next begins with no end in between.
         is_cut_off = signal in _BEGINS and not (thread.in_region and signal == Signal.SKIP_BEGIN)
         aborted = step is not None and (signal == Signal.ABORT or is_cut_off)
-        self.dropped.aborted += aborted
+        self.dropped.aborted += aborted and not (step and step.role)  # as a loader that has run out
         thread.step = thread.ended = thread.part = None
         thread.in_region = signal == Signal.REGION
         if ended is not None:
@@ -209,7 +222,7 @@ class StepCutter:
             self._waiting_size += step.size
             if aborted:
                 self._stop_waiting(step)
-        if aborted:
+        if aborted and not (step and step.role):
             thread.next_step = None
 
         if signal == Signal.RUN_BEGIN:
@@ -229,8 +242,34 @@ class StepCutter:
             thread.step = None if thread.skipping else self._host_of_region(thread, bool(key[1]))
         elif signal == Signal.SKIP_BEGIN:
             thread.last_call, thread.next_step, thread.skipping = None, None, True
+            if self._waiting_phases:
+                self._begin_phase("untimed call", key[0])
+        elif signal == Signal.PHASE:
+            thread.step = self._begin_phase("fetch" if key[1] else "phase", key[0])
+            thread.last_call = None if key[1] else thread.last_call
         elif signal == Signal.SKIP_END:
             thread.skipping = False
+
+    def _begin_phase(self, role: Literal["fetch", "phase", "untimed call"], thread: int) -> Step:
+        """It waits in line with the calls, so that all are given out in order."""
+        self._waiting[step := Step(mode=None, role=role, thread=thread)] = []
+        self._waiting_phases += 1
+        return step
+
+    def _note_update(self, step: Step | None, time: int) -> None:
+        """No backward pass comes for a call whose weights have long changed."""
+        if step is None:
+            return
+        step.updated_at, self.has_updates = time, True
+        self._updates.append(step)
+        if (
+            len(self._updates) > _UPDATES_WAITED
+            and (old := self._updates.popleft()) in self._waiting
+        ):
+            under_way = {step, *(thread.step for thread in self._threads.values())}
+            for each in list(takewhile(lambda x: x is not old, self._waiting)):
+                if each.thread == old.thread and each not in under_way:
+                    self._finished.append(self._stop_waiting(each))
 
     def _host_of_region(self, thread: _Thread, backward: bool) -> Step | None:
         """The call before a region, unless its backward pass is over: then the step after."""
@@ -257,6 +296,7 @@ class StepCutter:
         else:
             step = thread.next_step or Step(mode=None)
         step.called.add(part)
+        step.thread = key[0]
         self._calls.setdefault(key, []).append(step)
         self._waiting.setdefault(step, []).append(key)
         return step
@@ -274,7 +314,10 @@ class StepCutter:
 
     def _limit_waiting(self) -> None:
         under_way = {thread.step for thread in self._threads.values()}
-        while len(self._waiting) > MAX_WAITING_CALLS or self._waiting_size > MAX_WAITING_RECORDS:
+        while (
+            len(self._waiting) - min(self._waiting_phases, MAX_WAITING_CALLS) > MAX_WAITING_CALLS
+            or self._waiting_size > MAX_WAITING_RECORDS
+        ):
             oldest = next((step for step in self._waiting if step not in under_way), None)
             if oldest is None:
                 return
@@ -282,6 +325,7 @@ class StepCutter:
 
     def _stop_waiting(self, step: Step) -> Step:
         self._waiting_size -= step.size
+        self._waiting_phases -= step.role is not None
         for key in self._waiting.pop(step):
             self._calls[key].remove(step)
             if not self._calls[key]:

@@ -49,12 +49,16 @@ class Timeline:
             paused = min(paused, step.wall)
             length = min(length, step.wall - paused)
             add_to(gap, "gc", paused)
-            add_to(gap, "layerclock", step.wall - paused - length)
+            rest = step.wall - paused - length
+            add_to(gap, "layerclock", own := min(rest, step.own) if step.role == "loop" else rest)
+            add_to(gap, "between", rest - own)
             add_to(gap, "compiling" if is_warm_up else "steady", length)
             shared_by = self.add_gap(gap) + 1
             means = [gap.get(part, 0.0) / shared_by for part in OUTSIDE_STEP]
             outside.append(Between(self.steps, shared_by, *means))
             self.steps += 1
+        if not (is_warm_up or self.kinds or self._is_compiled):  # a first step may be cut otherwise
+            self.samples = self.steps_with_samples = 0
         if pattern.batch_size:
             self.samples += pattern.batch_size * (self.steps - before)
             self.steps_with_samples += self.steps - before

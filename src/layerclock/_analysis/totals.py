@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ class Figure(NamedTuple):
 LEAD = Figure("lead")  # how far the host typically was ahead of the GPU, within the model
 
 
+@lru_cache(maxsize=2**14)
 def _figures_of(payer: Payer) -> list[Figure]:
     figures = [Figure("step"), Figure("phase", payer.phase)]
     for phase in (payer.layers_pass, None):

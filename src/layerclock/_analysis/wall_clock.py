@@ -24,7 +24,7 @@ def add_to(gap: Gap, name: str, amount: float) -> None:
         gap[name] = gap.get(name, 0.0) + amount
 
 
-def _merge(gap: Gap, *others: Gap) -> Gap:
+def merge_gaps(gap: Gap, *others: Gap) -> Gap:
     for other in others:
         for name, amount in other.items():
             gap[name] = gap.get(name, 0.0) + amount
@@ -103,7 +103,7 @@ class WallClock:
 
     def carry(self, step: Step, is_untimed: bool) -> None:
         """For a step that is left out, or in which the model did not run."""
-        gap = _merge(self._carried[step.loop], *step.gaps)
+        gap = merge_gaps(self._carried[step.loop], *step.gaps)
         add_to(gap, "untimed" if is_untimed else "between", step.wall)
         add_to(gap, STEPS, is_untimed)
 
@@ -111,7 +111,7 @@ class WallClock:
         """What is counted with a step besides its own time. `is_first` of its run."""
         before, *within = step.gaps or [{}]
         carried = self._carried.pop(step.loop, {})
-        gap = _merge({}, before, carried, *within)
+        gap = merge_gaps({}, before, carried, *within)
         if step.loop is not None or not step.gaps:
             return gap
         # Only Python can bracket a compilation. In the user's own loop, the markers come after it.
@@ -129,20 +129,20 @@ class WallClock:
                 if name != STEPS:
                     self._add_inference(step.start, name == "compiling", seconds)
         if is_first:
-            gap = _merge({}, *within)
+            gap = merge_gaps({}, *within)
             if compiled_before and (traces := [at for at in self.traces if at < step.start]):
                 add_to(gap, "compiling", (step.start - traces[-1]) / 1e9)
         return gap
 
     def take_rest(self, mode: Mode, is_own_loop: bool) -> Gap:
         """What has come since the last step of a run."""
-        gap = _merge(self._gaps.pop(mode, {}), self._carried.pop(mode, {}))
+        gap = merge_gaps(self._gaps.pop(mode, {}), self._carried.pop(mode, {}))
         if is_own_loop:
-            last = _merge(self._gaps.pop(None, {}), self._carried.pop(None, {}))
+            last = merge_gaps(self._gaps.pop(None, {}), self._carried.pop(None, {}))
             if last.get(STEPS) or last.get(_INFERENCE_STEPS):  # else the loop may be long over
                 self._sort_untimed(last, mode)
-                _merge(gap, last)
-        return _merge(gap, self._own_training if mode == "train" else {})
+                merge_gaps(gap, last)
+        return merge_gaps(gap, self._own_training if mode == "train" else {})
 
     def _add_piece(self, piece: Piece, activity: Activity, seconds: float) -> None:
         step, (loop, in_fit_as, task) = piece.step, activity
@@ -160,7 +160,7 @@ class WallClock:
         if len(step.gaps) < 2:
             step.gaps.append(self._gaps.pop(loop, {}))
         else:
-            _merge(step.gaps[1], self._gaps.pop(loop, {}))
+            merge_gaps(step.gaps[1], self._gaps.pop(loop, {}))
 
     def _add_gap(
         self, time: int, activity: Activity, seconds: float, gc: float, own: float, steps: float

@@ -15,7 +15,6 @@ from layerclock._errors import LayerclockError
 from layerclock._export.text import printable
 from layerclock._frameworks.dispatch import FRAMEWORKS, Entry
 from layerclock._frameworks.protocol import FAILED
-from layerclock._frameworks.versions import check_tensorflow
 
 _PACKAGES = (
     "numpy",
@@ -25,18 +24,19 @@ _PACKAGES = (
     "tf_keras",
     "torch",
     "fastai",
+    "lightning",
+    "transformers",
     "concrete-ml",
 )
 
 
 def build(_: argparse.Namespace) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    check_tensorflow()
-    from layerclock._frameworks.tensorflow.op import op_cache, op_library, op_recipe
-
-    path = op_cache.obtain(must_keep=True)
-    op_library.load()
-    print(printable(f"The marker op for {op_cache.describe(op_recipe.facts())} is {str(path)!r}."))
+    entries = [each for each in FRAMEWORKS if each.diagnosed_as and _is_installed(each)]
+    if not entries:
+        raise LayerclockError("There is nothing to build for. Install TensorFlow or PyTorch first.")
+    for entry in entries:
+        print(printable(str(entry.load().build())))
     return 0
 
 
@@ -54,8 +54,12 @@ def doctor(_: argparse.Namespace) -> int:
     return int(failed)
 
 
+def _is_installed(entry: Entry) -> bool:
+    return find_spec(entry.library.partition(".")[0]) is not None
+
+
 def _diagnosis(entry: Entry) -> Iterator[tuple[str, str]]:
-    if entry.diagnosed_as and find_spec(entry.library):
+    if entry.diagnosed_as and _is_installed(entry):
         yield from entry.load().diagnose()
     elif entry.diagnosed_as:
         yield entry.diagnosed_as, "is not installed"

@@ -12,7 +12,7 @@ from rich.console import Console, Group
 from rich.live import Live
 
 from layerclock._errors import LayerclockError
-from layerclock._export import saving
+from layerclock._export import rank_files, saving
 from layerclock._export.loading import load
 from layerclock._export.tables.table import Table, View
 from layerclock._export.text import duration, plain
@@ -36,14 +36,14 @@ def _versions(path: str) -> Iterator[tuple[Profile | str, float | None]]:
     content: Profile | str = ""
     while True:
         try:
-            status = os.stat(path)
+            statuses = [os.stat(each) for each in rank_files.find(path).values() or [path]]
         except OSError:
             seen = None
             yield f"Waiting for {path!r}. It is written after the first step.", None
         else:
-            if seen != (seen := (status.st_ino, status.st_mtime_ns, status.st_size)):
+            if seen != (seen := [(x.st_ino, x.st_mtime_ns, x.st_size) for x in statuses]):
                 content = _read(path)
-            yield content, status.st_mtime
+            yield content, min(each.st_mtime for each in statuses)
         time.sleep(_POLL_SECONDS)
 
 

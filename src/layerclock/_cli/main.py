@@ -116,7 +116,7 @@ def _with_cprofile_path(arguments: Sequence[str]) -> list[str]:
     """`--cprofile` may stand alone, and must not then take the script for its value."""
     result = list(arguments)
     for index, argument in enumerate(result):
-        if argument.endswith(".py"):  # the rest is the script's
+        if argument.endswith(".py") or argument == "-m":  # the rest is the script's
             break
         if argument == "--cprofile" and not "".join(result[index + 1 : index + 2]).endswith(
             ".prof"
@@ -136,7 +136,7 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(command=function)
         return added
 
-    run = command("run", script.run, "Run a script, and time the Keras models that it runs.")
+    run = command("run", script.run, "Run a script, and time the models that it runs.")
     model = command("model", saved_model.run, "Time a saved .keras model on generated input.")
     for timing in (run, model):
         add = timing.add_argument
@@ -150,7 +150,8 @@ def _parser() -> argparse.ArgumentParser:
     add = run.add_argument
     add("--steps", type=_count, metavar="N", help="Stop the script after N steps past its first.")
     add("--cprofile", metavar="[FILE.prof]", help="Also save Python's own profile.")
-    add("script", help="A Python file.")
+    add("-m", dest="is_module", action="store_true", help="Run a module, as python -m does.")
+    add("script", help="A Python file, or with -m a module.")
     add("arguments", nargs=argparse.REMAINDER, help="Passed to the script.")
 
     add = model.add_argument
@@ -188,6 +189,6 @@ def _parser() -> argparse.ArgumentParser:
     gate_help = "Exit with 1 if anything is this much slower beyond noise, and with 2 if undecided."
     add("--fail-above", type=_percentage, metavar="10%", help=gate_help)
 
-    command("build", doctor.build, "Compile the marker op for this TensorFlow, if that is needed.")
+    command("build", doctor.build, "Compile what this TensorFlow or PyTorch needs, if anything.")
     command("doctor", doctor.doctor, "Print versions, devices and clocks, and run a self-test.")
     return parser

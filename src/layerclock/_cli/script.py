@@ -15,13 +15,14 @@ from pathlib import Path
 from layerclock._cli.stopping import StepLimit, exiting_on_sigterm
 from layerclock._errors import LayerclockError, log
 from layerclock._export import saving
+from layerclock._export.rank_files import Rank, path_for
 from layerclock._frameworks.script_watch import ScriptWatch
 from layerclock._model.profile import Profile
 from layerclock._runtime.selection import Selection
 
 
 def run(options: argparse.Namespace) -> int:
-    if not os.path.isfile(options.script):
+    if not (options.is_module or os.path.isfile(options.script)):
         raise LayerclockError(f"There is no script {options.script!r}. Check the path.")
     # The script may change the working folder.
     outputs = [Path(each).absolute() for each in options.output]
@@ -38,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
         try:
             if python_profile:
                 profiler.enable()
-            return _execute(options.script, options.arguments)
+            return _execute(options.script, options.arguments, options.is_module)
         finally:  # also when the script calls `sys.exit`, whose status is passed on
             profiler.disable()
             if limit:
@@ -51,14 +52,17 @@ def run(options: argparse.Namespace) -> int:
                     _try_to_save(python_profile, lambda to: saving.write(to, stats))
 
 
-def _execute(script: str, arguments: Sequence[str]) -> int:
+def _execute(script: str, arguments: Sequence[str], is_module: bool) -> int:
     sys.argv = [script, *arguments]
-    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(script))
     try:
-        runpy.run_path(script, run_name="__main__")
+        if is_module:
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(script, run_name="__main__")
     except Exception as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != script:
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
         return 1
@@ -66,15 +70,26 @@ def _execute(script: str, arguments: Sequence[str]) -> int:
 
 
 def _report(profiles: Sequence[Profile], outputs: Sequence[Path]) -> None:
+    """Each rank of a job saves its own files, and the first prints all ranks' profile."""
     if not profiles:
-        log.warning("layerclock: nothing was timed: the script ran no Keras model.")
+        log.warning("layerclock: nothing was timed: the script ran no Keras or PyTorch model.")
+    rank = Rank.from_environment()
     for number, profile in enumerate(profiles, 1):
         for path in outputs:
             suffix = saving.suffix_of(path)
             numbered = path.with_name(f"{path.name[: -len(suffix)]}-{number}{suffix}")
-            _try_to_save(numbered if number > 1 else path, profile.save)
-    for profile in profiles:
-        print(f"\n{profile}")
+            _try_to_save(path_for(numbered if number > 1 else path, rank), profile.save)
+    for number, profile in enumerate(profiles):
+        if shown := _of_all_ranks(profile, number, rank):
+            print(f"\n{shown}")
+
+
+def _of_all_ranks(profile: Profile, number: int, rank: Rank | None) -> Profile | None:
+    if rank is None or "torch" not in sys.modules:
+        return profile
+    from layerclock._frameworks.torch import ranks
+
+    return ranks.gather_at_exit(profile, str(number), rank)
 
 
 def _try_to_save(path: Path, save: Callable[[Path], None]) -> None:

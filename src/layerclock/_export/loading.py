@@ -6,8 +6,9 @@ import json
 import os
 from typing import Any
 
+from layerclock._analysis import merging
 from layerclock._errors import LayerclockError
-from layerclock._export import schema
+from layerclock._export import rank_files, schema
 from layerclock._model.profile import Profile
 
 MAX_BYTES = 512 * 2**20
@@ -26,7 +27,20 @@ class _Unreadable(Exception):
 
 
 def load(path: str | os.PathLike[str]) -> Profile:
-    """Read a profile that was saved as `.json`. No framework is needed."""
+    """Read a profile that was saved as `.json`. No framework is needed.
+
+    If the ranks of a job each kept a file for this path, they are merged.
+    """
+    if not (files := rank_files.find(path)):
+        return _load(path)
+    profiles = {rank.number: _load(file) for rank, file in files.items()}
+    try:
+        return merging.merge(profiles, next(iter(files)).world_size)
+    except ValueError as error:
+        raise LayerclockError(f"The ranks' files for {os.fspath(path)!r} differ. {error}") from None
+
+
+def _load(path: str | os.PathLike[str]) -> Profile:
     name = repr(os.fspath(path))
     try:
         return _profile_in(_data_in(path))

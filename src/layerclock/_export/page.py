@@ -69,7 +69,7 @@ def _phases(profile: Profile) -> Iterator[str]:
     for phase, cost in costs.items():
         amount = f"{duration(cost.median)} · {html_text(percent(share(cost.weight, profile)))}"
         yield f'<li><i class="{phase}"></i>{phase}<b>{amount}</b></li>'
-    calls = prose.STEPS_ARE_CALLS if profile._steps_are_calls else None
+    calls = prose.step_kind(profile)
     remarks = filter(None, [prose.callbacks(profile), prose.overhead(profile), calls])
     yield f'</ul><p class="aside">{html_text(" ".join(remarks))}</p></section>'
 

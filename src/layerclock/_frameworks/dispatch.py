@@ -12,6 +12,7 @@ from layerclock._frameworks import versions
 from layerclock._frameworks.keras import script_hooks
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.protocol import Framework
+from layerclock._frameworks.torch import script_hooks as torch_script_hooks
 
 
 class Entry(NamedTuple):
@@ -38,10 +39,17 @@ class Entry(NamedTuple):
 
 
 _KERAS_SCRIPTS = dict.fromkeys(("keras", "tf_keras"), script_hooks.follow)
+_TORCH_SCRIPTS: dict[str, Function] = {
+    "torch": torch_script_hooks.follow,
+    "lightning.pytorch.trainer.trainer": torch_script_hooks.follow_lightning,
+    "pytorch_lightning.trainer.trainer": torch_script_hooks.follow_lightning,
+}
 _BOTH = "TensorFlow and Keras"
 
 KERAS = Entry("keras", "Layer", "tensorflow", versions.check_keras_3, _BOTH, _KERAS_SCRIPTS)
-PYTORCH = Entry("torch.nn", "Module", "torch", versions.check_torch, "PyTorch")
+PYTORCH = Entry(
+    "torch.nn", "Module", "torch", versions.check_torch, "PyTorch", _TORCH_SCRIPTS, "PyTorch"
+)
 FASTAI = Entry("fastai.learner", "Learner", "torch.fastai", versions.check_fastai, "PyTorch")
 TENSORFLOW = Entry(
     "tensorflow", "Module", "tensorflow", versions.check_tensorflow, _BOTH, {}, "TensorFlow"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeAlias
 
+from layerclock._export.rank_files import Rank
 from layerclock._microbench.runner import LayerRunner
 from layerclock._model.ops import Ops
 from layerclock._model.profile import Profile
@@ -48,6 +49,14 @@ class Framework(Protocol):
         """Whether a model that is called now is being trained, as far as that can be told."""
         return False
 
+    def rank(self) -> Rank | None:
+        """That of this process, if it is one of several that train together."""
+        return Rank.from_environment()
+
+    def build(self) -> str | None:
+        """For `layerclock build`: compile what this release needs, and say where that is."""
+        return None
+
     def diagnose(self) -> Iterator[tuple[str, str]]:
         """Labelled lines for `layerclock doctor`."""
         return iter(())
@@ -65,4 +74,4 @@ class Framework(Protocol):
 
 
 def _unsupported(purpose: str) -> TypeError:
-    return TypeError(f"{purpose} works on Keras and TensorFlow only. Use instrument and report.")
+    return TypeError(f"{purpose} does not work on this kind of model. Use instrument and report.")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from layerclock._errors import LayerclockError, log
+from layerclock._export.rank_files import Rank, path_for
 from layerclock._frameworks.autosave import Autosave
 from layerclock._frameworks.dispatch import FRAMEWORKS, framework_for
 from layerclock._frameworks.patching import AfterImport
@@ -36,6 +38,8 @@ class ScriptWatch:
         self._used: dict[int, _Used] = {}  # by the id of the model, while that lives
         self._all: list[_Used] = []
         self._autosave: Autosave | None = None
+        self._refused: set[str] = set()
+        self.before_first_model: Callable[[], None] = lambda: None
         sys.meta_path[:0] = [
             AfterImport(library, partial(follow, self))
             for entry in FRAMEWORKS
@@ -66,9 +70,16 @@ class ScriptWatch:
             used.kept = None if has_end else model
             self._save_first()
         except Exception as error:
-            log.warning("layerclock: %r is not timed. %s", model.name, error)
+            name = getattr(model, "name", type(model).__name__)
+            if (message := f"layerclock: {name!r} is not timed. {error}") not in self._refused:
+                self._refused.add(message)
+                log.warning("%s", message)
             return None
         return framework
+
+    def is_trained(self, model: Any) -> bool:
+        used = self._used.get(id(model))
+        return bool(used and used.is_trained and used.model() is model and not used.session.stopped)
 
     def update(self, model: Any) -> None:
         """Look at its layers now, since a search may drop its models one by one."""
@@ -97,4 +108,4 @@ class ScriptWatch:
         if self._save_to and not (saving and saving.session is first):
             if saving:
                 saving.cancel()
-            self._autosave = Autosave(first, self._save_to)
+            self._autosave = Autosave(first, path_for(self._save_to, Rank.from_environment()))

@@ -60,9 +60,9 @@ class Watch:
         if model is not None:
             framework_for(model).remove(model)
 
-    def show(self) -> None:
+    def show(self, instead: Profile | None = None) -> None:
         try:
-            if self._profile is not None:
-                print(self._profile)
+            if profile := instead or self._profile:
+                print(profile)
         except Exception as error:
             log.warning("layerclock: the table could not be printed: %r", error)

@@ -16,14 +16,10 @@ class Settings:
     """How a layer is to be run, as opposed to what it is made of."""
 
     input_shape: Any
-    execution: Execution
+    execution: Execution | None  # None is the framework's usual one
     training: bool
     dtype: Any
     input_gradient: bool
-
-    def __post_init__(self) -> None:
-        if self.execution not in ("graph", "xla"):
-            raise ValueError(f"execution must be 'graph' or 'xla', not {self.execution!r}.")
 
 
 class Bench(Protocol):
@@ -48,6 +44,7 @@ class LayerRunner(Protocol):
     def usual_shape(self, layer: Any, /) -> Any:
         """That of the layer's input in its model."""
 
+    def is_channels_first(self, layer: Any, /) -> bool: ...
     def map_shapes(self, function: Callable[..., Any], given: Any, /) -> Any: ...
     def random_values(self, shape: tuple[int, ...], dtype: str, layer: Any, /) -> Any: ...
     def restoring_random_state(self) -> AbstractContextManager[None]: ...

@@ -40,9 +40,10 @@ def bench_maker(
         changes = grid.arguments_at(point)
         with runner.restoring_random_state():
             made = layer(**changes) if is_factory else layer
-        layout = changes.get("data_format") or getattr(made, "data_format", None)
-        settings = grid.settings_at(point, runner.map_shapes, layout == "channels_first")
-        return runner_of(made).bench(undo, made, {} if is_factory else changes, settings)
+        layout, own = changes.get("data_format"), runner_of(made)
+        is_first = layout == "channels_first" if layout else own.is_channels_first(made)
+        settings = grid.settings_at(point, own.map_shapes, is_first)
+        return own.bench(undo, made, {} if is_factory else changes, settings)
 
     return make_bench
 

@@ -56,6 +56,7 @@ class Comparison(Displayable):
     _is_conclusive: bool
     parts: Mapping[str, Change] = field(default_factory=dict)  # of the run's wall time
     _per_sample: bool = False
+    _steps_are_alike: bool = True
     _runs: tuple[int, int] = (1, 1)
     _machine_differs: bool = False
     _hidden: float = 0.0  # the most that a worse machine before may hide of the step's change
@@ -76,6 +77,7 @@ class Comparison(Displayable):
     def __getitem__(self, key: str) -> Change:
         found = [each for each in self.layers if each.name == key]
         found = found or [each for each in self.layers if each.name.endswith(f"/{key}")]
+        found = found or [each for each in self.layers if each.name.replace("/", ".") == key]
         if len(found) != 1:
             nearest = suggest(str(key), [each.name for each in self.layers])
             raise UnknownNameError(f"{key!r} does not name one layer of both profiles. {nearest}")

@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from layerclock._errors import UnknownNameError, suggest
 from layerclock._model.display import Displayable
 from layerclock._model.lifecycle import Lifecycle
-from layerclock._model.records import PHASES, Clock, Execution, Mode, OutputShape, Phase, Shape
+from layerclock._model.records import (
+    PHASES,
+    Clock,
+    Execution,
+    Mode,
+    OutputShape,
+    Phase,
+    Shape,
+    StepKindName,
+)
 from layerclock._model.run import Run, Shift, Stall
 
 if TYPE_CHECKING:
@@ -169,6 +178,16 @@ class Profile(Displayable):
     shifts: tuple[Shift, ...] = field(default=(), metadata={"since": 3})  # largest first
     stalls: tuple[Stall, ...] = field(default=(), metadata={"since": 3})  # longest first
     _run: Run | None = field(default=None, metadata={"since": 3})
+    _steps_are_loops: bool = field(default=False, metadata={"since": 3})
+
+    @property
+    def step_kind(self) -> StepKindName:
+        """What a step is.
+
+        "call" is a call of the model with its backward pass. "loop" is all of a PyTorch loop from
+        fetching a batch to the optimizer. "block" is `layerclock.step()` or a trainer's own step.
+        """
+        return "call" if self._steps_are_calls else "loop" if self._steps_are_loops else "block"
 
     @property
     def replicas(self) -> tuple[Profile, ...]:
@@ -257,4 +276,5 @@ class Profile(Displayable):
         index: dict[str, list[Row]] = {}
         for row in self.layers:
             index.setdefault(row.name, []).append(row)
-        return index | {row.path: [row] for row in self.layers}
+        dotted = {row.path.replace("/", "."): [row] for row in self.layers}  # as PyTorch has them
+        return dotted | index | {row.path: [row] for row in self.layers}

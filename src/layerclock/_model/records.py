@@ -17,6 +17,7 @@ Execution: TypeAlias = Literal["eager", "graph", "xla", "fhe"]
 Phase: TypeAlias = Literal[
     "data", "forward", "loss", "backward", "reduce", "optimizer", "metrics", "other"
 ]
+StepKindName: TypeAlias = Literal["call", "loop", "block"]
 Clock: TypeAlias = Literal["steady_clock", "cuda_events"]
 Shape: TypeAlias = tuple[int | None, ...]
 OutputShape: TypeAlias = Shape | tuple[Shape | None, ...] | None  # a tuple for several outputs
@@ -70,6 +71,10 @@ class Signal(IntEnum):
     STOPWATCH_START = -14
     STOPWATCH_STOP = -15
     ACTIVITY = -16  # the tag says what goes on outside timed steps from now on: see `activity.py`
+
+    # Where a framework sees more of the user's own loop than the calls, these make whole steps.
+    PHASE = -17  # a phase outside the calls begins; tag 1 if it fetches a batch
+    UPDATE = -18  # an optimizer has updated the weights. It does not end the phase that it is in.
 
 
 class Fault(IntEnum):

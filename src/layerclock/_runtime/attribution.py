@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from layerclock import _core
 from layerclock._analysis.journal import Journal
 from layerclock._model.records import Payer, Phase, Shape
 from layerclock._runtime.layer_node import LayerNode
@@ -27,7 +28,7 @@ class Attribution:
         self.row: LayerNode | None = None  # the same, or a region or a stage within it
         self.sealed = False  # whatever is called from here is this node's own work
         self.stamp = self._stamp_of(payer)
-        self.cached_moves: dict[LayerNode, Any] = {}  # for `ThreadTracker`
+        self.native: _core.CallNode | None = None  # where a framework repeats moves in C++
         self._parent: Attribution | None = None
         self._entered_by: Callable[[Attribution], Attribution] = lambda same: same
         self._is_stage = self._is_whole = False

@@ -47,7 +47,7 @@ class OpenScope:
     @guarded
     def _enter(self, starting: Sequence[Session], mode: Mode | None) -> None:
         tracker, scope = self._tracker, self.scope
-        if starting and scope.kind is not Kind.REGION:
+        if starting and scope.kind not in (Kind.REGION, Kind.PHASE):
             self._sample = Sample(tracker, scope, starting, scope.kind, scope.mode or mode)
         tracker.untimed += scope.untimed
         timed = (each for each in starting if each not in tracker.untimed)

@@ -11,6 +11,8 @@ from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.scopes import Kind, Scope, Stack
 from layerclock._runtime.session import Replica, Session
 
+_BESIDE_STEPS = (Kind.REGION, Kind.PHASE)
+
 
 @dataclass(eq=False, slots=True)
 class Position:
@@ -19,7 +21,7 @@ class Position:
     replica: Replica
     attribution: Attribution
     # What the time is recorded under: a run, a step block or, in the user's own loop, the
-    # outermost call of the model, of a part of it or a region. With None, nothing is recorded.
+    # outermost call of the model, of a part of it, a region or a phase. With None, nothing is.
     owner: Scope | None = None
     step: Scope | None = None  # within a run or a step block
     innermost: Scope | None = None  # the last scope that started a step or a row
@@ -30,7 +32,7 @@ class Position:
 
     @property
     def in_step(self) -> bool:
-        return self.owner is not None and self.owner.kind is not Kind.REGION
+        return self.owner is not None and self.owner.kind not in _BESIDE_STEPS
 
     def enter(self, scope: Scope) -> Position:
         at, kind = self.attribution, scope.kind
@@ -44,12 +46,16 @@ class Position:
             inner = at.in_layer_on_demand(subject) if scope.on_demand else at.in_layer(subject)
             return self._in_row(inner, self.owner if self.in_step else scope, scope)
         if kind is Kind.REGION:
-            owner = self.owner or (scope if is_model else None)
+            is_free = self.owner is None or self.owner.in_own_loop
+            owner = scope if is_model and is_free else self.owner
             return self._in_row(at.in_region(scope.name), owner, scope)
         if kind is Kind.STAGE:
             return self._in_row(at.in_stage(scope.name), self.owner, scope)
         if kind is Kind.PHASE:
-            return self._charging(at.in_phase(scope.phase))
+            owner = self.owner or (scope if scope.in_own_loop else None)
+            return Position(
+                self.replica, at.in_phase(scope.phase), owner, self.step, self.innermost
+            )
         if kind is Kind.OPAQUE or kind is Kind.REPLICA:
             is_own = kind is Kind.REPLICA and scope.replica == self.replica.index
             return self if is_own else self._charging(at.as_a_whole())
@@ -58,7 +64,7 @@ class Position:
 
     def mirror_of(self, forward: Position | None) -> Position:
         """Where the gradients of the work at `forward` run, in a backward pass that began here."""
-        if forward is None or forward.owner is None:
+        if forward is None or forward.owner is None or forward.owner.in_own_loop:
             return self
         owner = self.owner if self.in_step else self.enter(forward.owner.mirrored()).owner
         attribution = forward.attribution.mirrored(self.attribution)

@@ -13,6 +13,8 @@ from layerclock._runtime.scopes import Kind, Scope
 from layerclock._runtime.session import Session
 from layerclock._runtime.tracker import ThreadTracker
 
+_MOST_HELD_CALLS = 1024  # in case no update comes any more
+
 
 class SampledStep:
     """One step of one model, from its making until `end`."""
@@ -31,9 +33,17 @@ class SampledStep:
         if (loop, mode) not in session.samplers:
             self._warm_ups = -1  # the first step is warm-up in any case
         self._sampler = session.sampler_for(loop, mode)
-        self.timed, measured = (False, False) if session.paused else self._sampler.next()
+        is_held = mode == "train" and session.follows_updates
+        timed, calls = session.held if is_held and session.held else (False, 0)
+        if 0 < calls < _MOST_HELD_CALLS:  # its gradients add to those of the call before
+            self.timed, measured, steps = timed, False, 0
+        else:
+            self.timed, measured = (False, False) if session.paused else self._sampler.next()
+        if is_held:
+            session.held = self.timed, calls % _MOST_HELD_CALLS + 1
         if self.timed:
             tracker.skipping.discard(session)
+            session.awaits_backward |= mode == "train"
             session.activities.end_untimed()
         else:
             tracker.skipping.add(session)
@@ -131,8 +141,22 @@ def passed_backward(tracker: ThreadTracker) -> None:
     """A region that comes after this belongs to the next step, which may be timed."""
     for session in [each for each in tracker.skipping if not each.stopped]:
         _signal(session, tracker, Signal.SKIP_END)
-        if not tracker.leaves_out(session):
+        if not (tracker.leaves_out(session) or session.follows_updates):
             session.activities.end_untimed()
+
+
+@guarded
+def updated(tracker: ThreadTracker, session: Session) -> None:
+    """An optimizer in the user's own loop has updated the weights, which completes a step."""
+    at = tracker.positions.get(session.replicas[0])
+    if at and at.in_step:
+        return
+    session.follows_updates, session.held = True, None
+    if at and at.owner:
+        signal = session.journal.channel, Signal.UPDATE, 0
+        tracker.record(tracker.positions, {at.replica: (*signal, *at.attribution.stamp)})
+    if session in tracker.skipping:
+        session.activities.end_untimed()
 
 
 def _signal(session: Session, tracker: ThreadTracker, signal: Signal) -> None:

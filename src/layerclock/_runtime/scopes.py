@@ -43,6 +43,7 @@ class Scope:
     input_shape: Shape | None = None
     output_shape: OutputShape = None
     returns_input: bool = False
+    in_own_loop: bool = False  # a phase outside any step, which joins the calls around it
     traced: bool = False  # it stands for every run of one call in a graph
     backward: bool = False
     recomputed: bool = False  # a forward call within a backward pass, as a checkpoint makes

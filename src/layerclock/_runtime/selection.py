@@ -38,7 +38,8 @@ def window_or_none(steps: Any) -> tuple[int, int] | None:
 
 
 def _matches(path: str, pattern: str) -> bool:
-    return path == pattern or fnmatchcase(path, pattern)  # a path may itself hold "[" or "*"
+    """A path may itself hold "[" or "*". PyTorch spells it with dots."""
+    return any(x == pattern or fnmatchcase(x, pattern) for x in (path, path.replace("/", ".")))
 
 
 @dataclass(frozen=True)

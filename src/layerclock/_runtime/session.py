@@ -43,6 +43,9 @@ class Session:
         self.first_callers: dict[Hashable, object] = {}  # whose calls count a loop's untimed steps
         self.can_measure_overhead = True  # not if untimed steps hold markers too
         self.paused = False  # its steps run as those that `every` leaves out
+        self.awaits_backward = False  # a timed call has had no backward pass yet
+        self.follows_updates = False  # its steps in the user's own loop end with the optimizer's
+        self.held: tuple[bool, int] | None = None  # whether this such step is timed, and its calls
         self.stopped = False
         self._description: tuple[str, list[LayerFacts], list[str]] = ("", [], [])
 
@@ -95,6 +98,7 @@ class Session:
             replica.journal.clear()
         for sampler in list(self.samplers.values()):
             sampler.restart()
+        self.held = None
 
     def complain(self, message: str) -> None:
         """Say something once now, and again in every report."""

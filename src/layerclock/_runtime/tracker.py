@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 from layerclock import _core
 from layerclock._analysis.collector import collector
 from layerclock._model.records import Signal, run_tag
-from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.chores import chores
-from layerclock._runtime.positions import Position, Positions
+from layerclock._runtime.positions import Positions
 from layerclock._runtime.registry import guarded, stop_timing
-from layerclock._runtime.scopes import Kind, Scope
+from layerclock._runtime.scopes import Scope
 from layerclock._runtime.session import Replica, Session
 from layerclock._runtime.stamps import Stamps, stamps_for_move
 from layerclock._runtime.streams import SharedStream
-
-
-class LayerMove(NamedTuple):
-    """Into a layer, and back out of it."""
-
-    attribution: Attribution
-    entering: Stamps
-    leaving: Stamps
 
 
 class ThreadTracker:
@@ -71,33 +63,8 @@ class ThreadTracker:
         except Exception as error:
             stop_timing(error)
 
-    @guarded
-    def enter_known_layer(self, layer: Any) -> LayerMove | None:
-        """Repeat a move that `remember_layer` has seen, or return None if there is none.
-
-        Most moves are of this kind, and each kernel leaves the interpreter's caches cold.
-        """
-        if len(self.positions) != 1:
-            return None
-        (outer,) = self.positions.values()
-        at = outer.attribution
-        node = at.tree.current(layer, at.caller) if at.cached_moves else None
-        move: LayerMove | None = at.cached_moves.get(node) if node else None
-        if move is None or node is None or move.attribution.sealed is not node.is_leaf:
-            return None
-        inner = Position(outer.replica, move.attribution, outer.owner, outer.step)
-        self.record({outer.replica: inner}, move.entering)
-        return move
-
     def remember_layer(self, outer: Positions, scope: Scope) -> None:
-        """`scope` has just been entered. Only inside a model is the move the same in every step."""
-        inner = self.positions
-        if len(outer) == 1 and outer.keys() == inner.keys() and scope.subject:
-            (before,), (after,) = outer.values(), inner.values()
-            node = after.attribution.caller if scope.kind is Kind.LAYER else None
-            if node and before.attribution.caller and after.innermost is scope:
-                stamps = stamps_for_move(outer, inner, scope), stamps_for_move(inner, outer)
-                before.attribution.cached_moves[node] = LayerMove(after.attribution, *stamps)
+        """`scope` has just been entered. A framework may learn to repeat that move faster."""
 
     def follow_to_gpu(self, gpu: Any) -> None:
         """The next marker closes work that ran there. Replicas keep to their own devices."""
@@ -125,17 +92,23 @@ class ThreadTracker:
         while self._held and not self.gpus:
             self._held.pop().release(self.thread_id)
 
-    def _collect_in_a_break(self) -> None:
-        """A long step would overflow the recorder. The time to empty it is charged to nobody."""
-        collector.put_off()
+    def in_a_break(self, work: Callable[[], object]) -> None:
+        """Do some work of layerclock's own within a step, and charge its time to nobody."""
         pauses: Stamps = {}
-        for replica, at in self.positions.items():
+        for replica, at in (positions := self.positions).items():
             if at.owner:
                 tag = run_tag(at.owner.mode, at.owner.in_fit)
                 pauses[replica] = replica.journal.channel, Signal.BREAK, tag
-        self.record(self.positions, pauses)
-        collector.collect_if_due()
-        self.record(self.positions, {r: self.positions[r].attribution.stamp for r in pauses})
+        self.record(positions, pauses)
+        try:
+            work()
+        finally:
+            self.record(positions, {each: positions[each].attribution.stamp for each in pauses})
+
+    def _collect_in_a_break(self) -> None:
+        """A long step would overflow the recorder."""
+        collector.put_off()
+        self.in_a_break(collector.collect_if_due)
 
     def _record_on_gpus(self, stamps: Stamps) -> None:
         try:

@@ -76,7 +76,7 @@ def test_run_shows_a_scripts_error_as_python_does(tmp_path):
     result = command("run", "bad.py", cwd=tmp_path)
     assert result.returncode == 1
     assert 'Traceback (most recent call last):\n  File "bad.py"' in result.stderr
-    assert "ran no Keras model" in result.stderr
+    assert "ran no Keras or PyTorch model" in result.stderr
 
 
 @pytest.mark.parametrize("mode", ["train", "predict"])

@@ -17,10 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import layerclock
 from layerclock import LayerclockError, _core
-from layerclock._frameworks.torch import node_owners, private_torch
-from layerclock._frameworks.torch.node_owners import NodeOwners
+from layerclock._frameworks.torch import backward, private_torch, tracker
 from layerclock._frameworks.torch.session import sessions
-from layerclock._runtime import tracker
 
 X = torch.randn(8, 4)
 
@@ -307,11 +305,10 @@ def test_an_exception_leaves_its_step_out(where):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (tracker, "Position"),  # as a cached move is repeated
-        (NodeOwners, "add"),  # as any move is recorded
+        (tracker, "next_node_number"),  # as any move is recorded
         (_core, "write"),
-        (NodeOwners, "owner_of"),  # as the backward pass starts
-        (private_torch, "after_last_node"),  # in the hook of a node
+        (backward, "native_of"),  # as a node is about to run
+        (private_torch, "after_last_node"),
     ],
 )
 def test_a_fault_in_layerclock_does_not_end_training(monkeypatch, complaints, owner, name):
@@ -319,7 +316,7 @@ def test_a_fault_in_layerclock_does_not_end_training(monkeypatch, complaints, ow
     twin, original = nested(), getattr(owner, name)
     model = copy.deepcopy(twin)
     train(twin, 1)
-    for spared in range(1 if name == "after_last_node" else 5):
+    for spared in range(1 if name in ("after_last_node", "native_of") else 4):
         train(layerclock.instrument(model))
         calls = itertools.count()
 
@@ -434,12 +431,6 @@ def test_a_compiled_part_is_timed_as_a_whole(in_place):
     assert len(compiler.graphs) == 1
 
 
-def test_what_is_for_tensorflow_says_so():
-    for attempt in (layerclock.ops, layerclock.time_layer, layerclock.sweep):
-        with pytest.raises(TypeError, match="Keras and TensorFlow only"):
-            attempt(nested(), (8, 4))
-
-
 def test_no_tensorflow_is_loaded():
     code = (
         "import sys, torch, layerclock\n"
@@ -525,8 +516,8 @@ def test_a_gradient_that_a_module_takes_in_its_call_is_its_forward_pass():
 
 
 def test_a_backward_pass_beyond_what_is_remembered_says_so(monkeypatch, complaints):
-    monkeypatch.setattr(node_owners, "_MANY_OWNERS", 4)
-    monkeypatch.setattr(node_owners, "_MOST_OWNERS", 8)
+    monkeypatch.setattr(tracker, "_MANY_MOVES", 4)
+    monkeypatch.setattr(tracker, "_MOST_MOVES", 8)
     train(layerclock.instrument(nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)))), 1)
     assert "counted outside layers" in complaints.pop()
 

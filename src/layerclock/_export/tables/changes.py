@@ -43,7 +43,8 @@ class Changes(Printable):
         grid.add_column(no_wrap=True)
         layers = [each for each in comparison.layers if each.name in shown]
         parts = _shown_parts(comparison)
-        for change in (comparison.step, *comparison.phases.values(), None, *layers, *parts):
+        steps = (comparison.step, *comparison.phases.values(), None) * comparison._steps_are_alike
+        for change in (*steps, *layers, *parts):
             grid.add_row(*_cells(change, comparison._machine_differs) if change else ())
         yield grid
         yield plain(_legend(comparison), "dim")
@@ -105,7 +106,7 @@ def _verdict(comparison: Comparison) -> str:
         sentences.append(_UNDECIDED)
     if any(sentences):
         return " ".join(filter(None, sentences))
-    if (change := comparison.step.change or 0) > _NOTABLE:
+    if comparison._steps_are_alike and (change := comparison.step.change or 0) > _NOTABLE:
         return (
             f"The step takes {change:.0%} longer, but these runs are too noisy to decide. Run more "
             "steps, or several runs on each side. No change is beyond noise."
@@ -144,8 +145,9 @@ def _on_the_step(comparison: Comparison) -> str | None:
     sentence = "The step is " + (
         "within noise." if step.within_noise else f"{amount}{step.verdict}."
     )
+    sentence *= comparison._steps_are_alike
     if largest := max(parts, key=_moved, default=None):
         by = duration(_moved(largest))
         among = " among what both have" if comparison.added or comparison.removed else ""
         sentence += f" The largest change{among} is in {largest.name}: {by} {largest.verdict}."
-    return sentence
+    return sentence.strip()

@@ -10,10 +10,12 @@ from layerclock._model.profile import Profile, Row
 from layerclock._model.records import PASSES
 
 EXECUTION_NAMES = {"eager": "eager", "graph": "graph mode", "xla": "XLA", "fhe": "encrypted (FHE)"}
-STEPS_ARE_CALLS = (
-    "A step here is one call of the model with any backward pass. To time the rest of your loop "
-    "too, put its body in `with layerclock.step():`."
-)
+_STEP_KINDS = {
+    "call": "A step here is one call of the model with any backward pass. To time the rest of your "
+    "loop too, put its body in `with layerclock.step():`.",
+    "train": "A step here runs from fetching its first batch to the optimizer's update.",
+    "predict": "A step here is fetching a batch and calling the model on it.",
+}
 _NOTABLE = 0.1  # of the run
 _TOLERATED_OVERHEAD = 0.10
 _LEAST_MEASURED = 3  # with fewer, one stall would raise the warning
@@ -39,6 +41,10 @@ def header(profile: Profile) -> list[str]:
         steps += f" ({duration(profile._warmup_seconds)})" if profile.warmup else ""
     median = f"Median step {duration(profile.step.median)}"
     return [f"{profile.model}: {', '.join(facts)}", f"{median}; {steps}"]
+
+
+def step_kind(profile: Profile) -> str | None:
+    return _STEP_KINDS.get(profile.mode if profile.step_kind == "loop" else profile.step_kind)
 
 
 def row_sentence(row: Row) -> str:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from rich.console import RenderableType
 
-from layerclock._analysis.merging import WAITING_PHASES, busy_seconds
+from layerclock._analysis.merging import busy_seconds, seconds_by_phase, slowest_of, waiting_phases
 from layerclock._export.tables.printing import new_grid
 from layerclock._export.tables.prose import where
 from layerclock._export.text import duration, plain
@@ -26,9 +26,10 @@ class _Gaps:
     """The slowest replica against the others."""
 
     def __init__(self, profile: Profile) -> None:
-        slowest = max(profile.replicas, key=busy_seconds)
+        slowest = slowest_of(profile.replicas)
         others = [replica for replica in profile.replicas if replica is not slowest]
-        busy, usual = busy_seconds(slowest), statistics.median(map(busy_seconds, others))
+        busy, *theirs = (busy_seconds(each, profile.replicas) for each in (slowest, *others))
+        usual = statistics.median(theirs)
         self.facts = f"{where(slowest)} works {duration(busy)} a step, the others {duration(usual)}"
         self.is_level = busy <= _LEVEL * usual
         self.phases, layers = (_compare(slowest, others, each) for each in (False, True))
@@ -54,7 +55,8 @@ def verdict(profile: Profile) -> str:
     gaps = _Gaps(profile)
     if gaps.is_level:
         return f"The {len(profile.replicas)} replicas are level: {gaps.facts}."
-    worst = max((phase for phase in gaps.phases if phase[0] not in WAITING_PHASES), key=_gap)
+    waiting = waiting_phases(profile.replicas)
+    worst = max((phase for phase in gaps.phases if phase[0] not in waiting), key=_gap)
     # A pass is named by its layer if one layer makes up most of the gap.
     if worst[0] in PASSES and gaps.layers and _gap(gaps.layers[0]) > _gap(worst) / 2:
         worst = gaps.layers[0]
@@ -75,7 +77,7 @@ def _compare(slowest: Profile, others: list[Profile], layers: bool) -> list[_Par
 
 def _medians(profile: Profile, layers: bool) -> dict[str, float]:
     if not layers:
-        return {phase: timing.median for phase, timing in profile.phases.items() if timing}
+        return seconds_by_phase(profile)
     return {
         f"{row.path} {each}": timing.median
         for row in profile.layers

@@ -54,8 +54,8 @@ class Table(Printable):
         ]
         yield plain(" ".join(filter(None, legend)), "dim")
         yield plain(prose.overhead(profile), "dim")
-        if profile._steps_are_calls:
-            yield plain(prose.STEPS_ARE_CALLS, "dim")
+        if kind := prose.step_kind(profile):
+            yield plain(kind, "dim")
         for number, note in enumerate(notes, 1):
             yield plain(f"[{number}] {note}", "dim")
         if between_steps := prose.callbacks(profile):

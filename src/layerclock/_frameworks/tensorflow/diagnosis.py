@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from layerclock._errors import LayerclockError, gist
 from layerclock._export.tables.prose import EXECUTION_NAMES
+from layerclock._frameworks.building import PACKAGE
 from layerclock._frameworks.keras import self_test
 from layerclock._frameworks.protocol import FAILED, Framework
 from layerclock._frameworks.tensorflow.op import op_cache, op_recipe
@@ -21,7 +22,7 @@ def lines(framework: Framework) -> Iterator[tuple[str, str]]:
         name = tf.config.experimental.get_device_details(device).get("device_name", "unknown")
         yield device.name.removeprefix("/physical_device:"), f"{name}, timed by CUDA events"
     path = op_cache.obtain()
-    origin = "came with layerclock" if path.parent == op_cache.PACKAGE else "compiled here"
+    origin = "came with layerclock" if path.parent == PACKAGE else "compiled here"
     yield "Marker op", f"for {op_cache.describe(op_recipe.facts())}, {origin}: {path}"
     for name in filter(find_spec, ("keras", "tf_keras")):
         try:

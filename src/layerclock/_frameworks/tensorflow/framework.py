@@ -19,6 +19,7 @@ from layerclock._frameworks.tensorflow import (
 )
 from layerclock._frameworks.tensorflow.hooks import scopes, stages
 from layerclock._frameworks.tensorflow.markers.function_calls import SEEDED_OPS_RESTART
+from layerclock._frameworks.tensorflow.op import op_cache, op_library, op_recipe
 from layerclock._frameworks.tensorflow.session import sessions
 from layerclock._frameworks.tensorflow.single_layer.layer_bench import Runner
 from layerclock._microbench.runner import LayerRunner
@@ -74,6 +75,11 @@ class TensorFlow(Framework):
 
     def enter(self, scope: Scope) -> AbstractContextManager[object]:
         return scopes.Region(scope) if scope.kind is Kind.REGION else scopes.Inside(scope)
+
+    def build(self) -> str:
+        path = op_cache.obtain(must_keep=True)
+        op_library.load()
+        return f"The marker op for {op_cache.describe(op_recipe.facts())} is {str(path)!r}."
 
     def diagnose(self) -> Iterator[tuple[str, str]]:
         return diagnosis.lines(self)

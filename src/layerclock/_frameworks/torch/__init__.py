@@ -1,6 +1,6 @@
 """PyTorch. No module and no tensor is touched.
 
-A hook on `Module.__call__` follows the forward pass (`hooks`), and notes which autograd nodes were
-made where (`node_owners`). When a backward pass starts, its nodes get hooks that return to the same
-layers (`backward`).
+A hook on `Module.__call__` follows the forward pass (`hooks`), and each thread's cursor notes which
+autograd nodes were made where (`tracker`). A backward pass returns to those places node by node
+(`backward`). `phases` and `optimizers` follow the rest of the loop.
 """

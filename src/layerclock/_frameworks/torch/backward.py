@@ -13,16 +13,18 @@ from typing import Any
 
 from layerclock import _core
 from layerclock._frameworks.patching import Function, patch
-from layerclock._frameworks.torch import node_owners, private_torch
-from layerclock._frameworks.torch.node_owners import Owner
-from layerclock._frameworks.torch.session import sessions
-from layerclock._frameworks.torch.tracker import thread
+from layerclock._frameworks.torch import node_observer, node_owners, private_torch
+from layerclock._frameworks.torch.node_owners import FORGOTTEN, NOWHERE, Frame, Labels
+from layerclock._frameworks.torch.session import TorchSession, sessions
+from layerclock._frameworks.torch.tracker import native_of, thread
 from layerclock._runtime import positions, sampling
+from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.positions import Positions
 from layerclock._runtime.registry import guarded
 from layerclock._runtime.scopes import Kind, Scope
 
-_BACKWARD, _REDUCE = Scope(Kind.PHASE, phase="backward"), Scope(Kind.PHASE, phase="reduce")
+_BACKWARD = Scope(Kind.PHASE, phase="backward")
+_REDUCE = Scope(Kind.PHASE, phase="reduce", in_own_loop=True)
 
 
 def install(undo: ExitStack) -> None:
@@ -35,14 +37,19 @@ def _run_backward(original: Function, roots: Any, /, *args: Any, **kwargs: Any) 
     create_graph = bool(args[2] if len(args) > 2 else kwargs.get("create_graph"))
     with _Pass() as backward_pass:
         backward_pass.begin(roots, create_graph)
-        return original(roots, *args, **kwargs)
+        gradients = original(roots, *args, **kwargs)
+        if backward_pass.native:
+            backward_pass.native.finish()
+        return gradients
 
 
 class _Pass:
     def __init__(self) -> None:
+        self.native: _core.BackwardPass | None = None
         self._tracker = thread.tracker
         self._outer, self._is_nested = self._tracker.positions, self._tracker.in_backward
         self._start: Positions = {}
+        self._timed: list[TorchSession] = []
         self._handles: list[Any] = []
         self._seen: set[Any] = set()
         self._open_scopes = len(self._tracker.open_scopes)
@@ -54,71 +61,103 @@ class _Pass:
     @guarded
     def begin(self, roots: Any, create_graph: bool) -> None:
         tracker = self._tracker
-        timed = [each for each in list(sessions.values()) if each not in tracker.untimed]
-        self._start, tracker.in_backward = positions.enter(self._outer, _BACKWARD, timed), True
+        tracker.in_backward = True
+        self._timed = [
+            each
+            for each in list(sessions.values())
+            if each not in tracker.untimed
+            and (each.awaits_backward or each not in tracker.skipping)
+        ]
+        if not (self._timed or self._outer):
+            return
+        self._start = positions.enter(self._outer, _BACKWARD, self._timed)
         tracker.move_to(self._start)
         if not create_graph and all(each.attribution.sealed for each in self._start.values()):
             return
-        starts = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]
-        owner_of = thread.node_owners.owner_of
-        owners = {
-            node: owner
-            for node in node_owners.nodes_behind(starts, self._seen)
-            if (owner := owner_of(node))
-        }
-        distinct = {id(owner): owner for owner in owners.values()}
-        for session in timed if id(node_owners.FORGOTTEN) in distinct else ():
-            session.complain(
-                "A backward pass reached further back than the calls that layerclock remembers. "
-                "Its oldest part is counted outside layers."
-            )
-        if not (create_graph or any(forward for forward, _ in distinct.values())):
-            return
-        hooks = {key: self._hook_for(owner) for key, owner in distinct.items()}
-        self._handles += [node.register_prehook(hooks[id(owner)]) for node, owner in owners.items()]
-        if create_graph:
-            self._handles += [node.register_hook(self._label_new_nodes) for node in owners]
+        self.native = _core.BackwardPass(thread.cursor, private_torch.next_node_number, self._move)
+        if node_observer.is_available() and not (create_graph or Labels.exist):
+            self.native.observe()
+        else:
+            hook = partial(self._hook_nodes, self.native, roots, create_graph)
+            tracker.in_a_break(partial(_core.run_as_pause, hook))
 
     @_core.repeat_if_interrupted
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
-        self._has_ended = True
+        self._has_ended, tracker = True, self._tracker
+        if self.native:
+            self.native.stop()
+            self.native = None  # it holds this object, where the garbage collector cannot see
+        if self._handles:
+            tracker.in_a_break(partial(_core.run_as_pause, self._unhook_nodes))
+        tracker.in_backward = self._is_nested
+        del tracker.open_scopes[self._open_scopes :]  # of an optimizer that raised
+        if self._start:
+            tracker.move_to(self._outer, None, failed=kind is not None)
+            tracker.forget_old_moves()
+        for session in () if self._is_nested else self._timed:
+            session.awaits_backward = False
+        sampling.passed_backward(tracker)
+        tracker.collect_if_between_steps()
+
+    def _hook_nodes(self, native: _core.BackwardPass, roots: Any, create_graph: bool) -> None:
+        """Without the observer, and for nodes of other threads, whose numbers say nothing here."""
+        starts = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]
+        for node in node_owners.nodes_behind(starts, self._seen):
+            if (number := private_torch.number_of(node)) is None:
+                continue
+            hook: Function = partial(native.before_node, number)
+            if frame := node_owners.label_of(node):
+                hook = partial(self._before_labelled_node, frame)
+            self._handles.append(node.register_prehook(hook))
+            if create_graph:
+                self._handles.append(node.register_hook(self._label_new_nodes))
+
+    def _unhook_nodes(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._tracker.in_backward = self._is_nested
-        del self._tracker.open_scopes[self._open_scopes :]  # of an optimizer that raised
-        self._tracker.move_to(self._outer, None, failed=kind is not None)
-        thread.node_owners.forget_oldest_if_many()
-        sampling.passed_backward(self._tracker)
-        self._tracker.collect_if_between_steps()
+        self._handles.clear()
+        self._seen.clear()
 
-    def _hook_for(self, owner: Owner) -> Function:
-        forward, gpus = owner
-        mirror = {each: start.mirror_of(forward.get(each)) for each, start in self._start.items()}
-        return partial(self._before_node, mirror, gpus)
+    def _before_labelled_node(self, frame: Frame, _: Any) -> None:
+        self._move(frame, None)
 
     @guarded
-    def _before_node(self, mirror: Positions, gpus: dict[Any, int], _: Any) -> None:
+    def _move(
+        self, frame: Frame | None, attribution: Attribution | None
+    ) -> tuple[_core.Cursor, _core.CallNode | None] | None:
         """On a GPU this runs in the engine's own thread, where a checkpoint calls modules too."""
-        if self._has_ended:  # Ctrl-C has kept this hook from being removed
-            return
+        if self._has_ended:  # Ctrl-C has kept a hook from being removed
+            return None
         tracker = thread.tracker = self._tracker
         if not self._has_started:
             self._has_started = True
             private_torch.after_last_node(self._after_last_node)
+        for session in self._timed if frame is FORGOTTEN else ():
+            session.complain(
+                "A backward pass reached further back than the calls that layerclock remembers. "
+                "Its oldest part is counted outside layers."
+            )
+        forward, gpus, replica = (frame or NOWHERE).at(attribution), *(frame or NOWHERE)[1:]
+        mirror = {each: start.mirror_of(forward.get(each)) for each, start in self._start.items()}
         if gpus:  # the marker closes the work before it, so it stays on that work's GPU
             tracker.gpus = gpus | tracker.gpus
-        if tracker.positions is not mirror:
-            tracker.move_to(mirror)
+        tracker.move_to(mirror)
         if gpus:
             tracker.gpus = tracker.gpus | gpus
+            tracker.positions = mirror
+        start = self._start.get(replica) if replica and replica is tracker.frame.replica else None
+        is_mirrored = start is not None and mirror[start.replica] is not start
+        return thread.cursor, native_of(start.attribution) if start and is_mirrored else None
 
     @guarded
     def _after_last_node(self) -> None:
         """`DistributedDataParallel` now waits for the other ranks."""
-        waiting = [s for s in list(sessions.values()) if s.waits_for_ranks and not self._is_nested]
+        waiting = [each for each in self._timed if each.waits_for_ranks and not self._is_nested]
         self._tracker.move_to(
             {
-                each: start.enter(_REDUCE) if start.in_step and each.session in waiting else start
+                each: start.enter(_REDUCE)
+                if each.session in waiting and (start.in_step or each.session.follows_updates)
+                else start
                 for each, start in self._start.items()
             }
         )
@@ -127,5 +166,5 @@ class _Pass:
     def _label_new_nodes(self, gradients: Sequence[Any], _: Any) -> None:
         """For a second derivative."""
         ends = (each.grad_fn for each in gradients if each is not None)
-        owner = self._tracker.positions, self._tracker.gpus
+        owner = Frame(self._tracker.positions, self._tracker.gpus)
         node_owners.label(node_owners.nodes_behind(ends, self._seen), owner)

@@ -2,41 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from layerclock._errors import LayerclockError
-from layerclock._frameworks.concrete import hooks as concrete_hooks
+import torch
+
+from layerclock._export.rank_files import Rank
 from layerclock._frameworks.protocol import Framework
-from layerclock._frameworks.torch import anatomy, backward, gpus, hooks, optimizers, private_torch
-from layerclock._frameworks.torch.session import COMPILED, TorchSession, sessions
+from layerclock._frameworks.torch import (
+    anatomy,
+    diagnosis,
+    instrumenting,
+    model_ops,
+    node_observer,
+    private_torch,
+    ranks,
+)
+from layerclock._frameworks.torch.layer_bench import Runner
+from layerclock._frameworks.torch.session import TorchSession, sessions
 from layerclock._frameworks.torch.tracker import thread
+from layerclock._microbench.runner import LayerRunner
+from layerclock._model.ops import Ops
 from layerclock._model.profile import Profile
 from layerclock._model.records import Mode
 from layerclock._runtime.scopes import Kind, Scope
 from layerclock._runtime.selection import Selection
-
-_REMEDIES = {
-    "torch.compile": COMPILED,
-    "TorchScript": "Time the module as it was before torch.jit.",
-    "DataParallel": "Time its .module on one GPU, or use DistributedDataParallel.",
-}
 
 
 class PyTorch(Framework):
     sessions = sessions
 
     def instrument(self, model: Any, selection: Selection) -> TorchSession:
-        if cause := anatomy.whole_because(model):
-            raise LayerclockError(f"This model runs under {cause}. {_REMEDIES[cause]}")
-        gpus.home_of(model)
-        session = TorchSession(model, selection)
-        session.check_patterns()
-        with sessions.adding(session) as previous:
+        with sessions.adding(session := instrumenting.new_session(model, selection)) as previous:
             if previous and (runs := previous.encrypted):
                 session.encrypted = type(runs)(model, selection, runs.plan)
-            for each in (hooks, backward, optimizers, concrete_hooks):
-                sessions.install(each.install)
+            instrumenting.install_hooks()
         return session
 
     def report(self, model: Any, mode: Mode | None) -> Profile:
@@ -65,6 +66,22 @@ class PyTorch(Framework):
                 f"with layerclock.region({name!r})."
             )
         return x
+
+    def rank(self) -> Rank | None:
+        return ranks.own_rank()
+
+    def build(self) -> str:
+        path = node_observer.load(must_keep=True)
+        return f"The node observer for PyTorch {torch.__version__} is {str(path)!r}."
+
+    def diagnose(self) -> Iterator[tuple[str, str]]:
+        return diagnosis.lines()
+
+    def ops(self, *arguments: Any) -> Ops:
+        return model_ops.ops(*arguments)
+
+    def layer_runner(self, purpose: str) -> LayerRunner:
+        return Runner()
 
 
 def _session_of(model: Any) -> TorchSession:

@@ -23,7 +23,7 @@ def gpu_of(value: Any) -> int | None:
 def gpu_that_made(outputs: Sequence[Any]) -> int | None:
     """That of the newest of a module's outputs, since others may be inputs that it hands on."""
     if len(outputs) > 1 and len({each.get_device() for each in outputs}) > 1:
-        outputs = sorted(outputs, key=lambda t: -number_of(t.grad_fn) if t.grad_fn else 1)
+        outputs = sorted(outputs, key=lambda t: -(number_of(t.grad_fn) or 0) if t.grad_fn else 1)
     return next((each.get_device() for each in outputs if each.is_cuda), None)
 
 

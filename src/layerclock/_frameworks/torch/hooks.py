@@ -7,22 +7,32 @@ PyTorch's fast paths.
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
+from layerclock import _core
 from layerclock._frameworks.patching import Function, Patch
-from layerclock._frameworks.torch import anatomy, private_torch, tensors, worker_threads
-from layerclock._frameworks.torch.node_owners import NodeOwners
+from layerclock._frameworks.torch import (
+    anatomy,
+    optimizers,
+    phases,
+    private_torch,
+    tensors,
+    worker_threads,
+)
+from layerclock._frameworks.torch.node_owners import Frame, Labels
 from layerclock._frameworks.torch.private_torch import compiler_is_watching, is_tracing
 from layerclock._frameworks.torch.session import COMPILED, TorchSession, sessions
 from layerclock._frameworks.torch.tracker import thread
 from layerclock._model.records import Mode
+from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.open_scope import OpenScope
 from layerclock._runtime.registry import guarded
 from layerclock._runtime.scopes import Kind, Scope
@@ -33,32 +43,50 @@ def install(undo: ExitStack) -> None:
     original = hook.original
 
     def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or compiler_is_watching() or is_tracing() or hook.is_buried:
+        if is_dynamo_compiling():
             return original(module, *args, **kwargs)
-        return _call(original, module, args, kwargs)
+        return call_natively(thread.capsule, module, args, kwargs)
 
-    private_torch.hide_from_compiler(call)
-    hook.apply(functools.wraps(original)(call))
-    undo.callback(setattr, thread, "node_owners", NodeOwners())
-
-
-def _call(original: Function, module: Any, args: Any, kwargs: Any) -> Any:
-    if id(module) in sessions:
-        return _call_model(sessions[id(module)], original, module, args, kwargs)
-    tracker = thread.tracker
-    outer = tracker.positions
-    if not outer and tracker.untimed:
-        return original(module, *args, **kwargs)
-    if (move := tracker.enter_known_layer(module)) is None:
+    def call_in_python(module: Any, args: Any, kwargs: Any) -> Any:
+        """A call that the cursor cannot repeat."""
+        if compiler_is_watching() or is_compiling() or is_tracing() or hook.is_buried:
+            return original(module, *args, **kwargs)
+        for notice in TorchSession.on_outermost_call:
+            notice(module)
+        if id(module) in sessions:
+            return _call_model(sessions[id(module)], original, module, args, kwargs)
+        if thread.tracker.untimed and not thread.tracker.positions:
+            return original(module, *args, **kwargs)
         return _call_unknown(original, module, args, kwargs)
-    try:
-        output = original(module, *args, **kwargs)
-        is_plain = type(output) is Tensor and output.is_cpu and not output.is_nested
-        if not (is_plain and output.shape == move.attribution.caller.output_shape):  # type: ignore[union-attr]
-            tracker.saw_output(module, output, args)
-    finally:
-        tracker.record(outer, move.leaving)
-    return output
+
+    call_natively = _core.module_call(
+        original,
+        private_torch.CALL_METHOD if private_torch.is_stock_call(original) else None,
+        private_torch.COMPILED_ATTRIBUTE,
+        private_torch.CHILDREN_ATTRIBUTE,
+        torch.Tensor,
+        private_torch.next_node_number,
+        private_torch.raw_stream,
+        compiler_is_watching,
+        call_in_python,
+        _leave,
+    )
+    for each in (call, call_in_python):
+        private_torch.hide_from_compiler(each)
+    hook.apply(functools.wraps(original)(call))
+    undo.callback(_forget_graphs)
+
+
+def _forget_graphs() -> None:
+    Labels.exist = False
+    thread.tracker.forget_all_moves()
+
+
+def _leave(module: Any, args: Any, output: Any, frame: Frame, outer: Attribution) -> None:
+    """A call that the cursor began has raised, or has had another result than before."""
+    if output is not None:
+        thread.tracker.saw_output(module, output, args)
+    thread.tracker.move_to(frame.at(outer))
 
 
 def _call_unknown(original: Function, module: Any, args: Any, kwargs: Any) -> Any:
@@ -71,11 +99,13 @@ def _call_unknown(original: Function, module: Any, args: Any, kwargs: Any) -> An
     if not tracker.positions and (owner := worker_threads.waiting_for(module)) is not None:
         return worker_threads.call(owner, original, module, args, kwargs)
     if holders := _holders_of(module):
-        tracker.last_model = tracker.last_model if tracker.positions else holders[0].model
-        inside = tracker.begin(
-            _scope_of(module), holders, _mode(), tensors.batch_in((args, kwargs))
-        )
-    elif tracker.positions:
+        scope, batch = _scope_of(module), tensors.batch_in((args, kwargs))
+        if not _is_recording():
+            tracker.last_model = holders[0].model
+        if _is_first_part(holders[0], module):
+            scope.input_shape = tensors.shape_of(batch)
+        inside = _begin_call(scope, holders, batch)
+    elif _is_recording():
         inside = OpenScope(tracker, _scope_of(module))
     else:
         return original(module, *args, **kwargs)
@@ -83,6 +113,24 @@ def _call_unknown(original: Function, module: Any, args: Any, kwargs: Any) -> An
     with OpenScope(tracker, Scope(Kind.PHASE, phase="loss")) if is_loss else nullcontext(), inside:
         tracker.saw_output(module, output := original(module, *args, **kwargs), args)
     return output
+
+
+def _is_recording() -> bool:
+    """A module that the loop calls in one of its phases, such as a transform, is that phase's."""
+    return any(not (at.owner and at.owner.in_own_loop) for at in thread.tracker.positions.values())
+
+
+def _is_first_part(session: TorchSession, module: Any) -> bool:
+    session.first_part = session.first_part or session.tree.node_of(module)
+    return not session.calls and session.first_part is session.tree.node_of(module)
+
+
+def _begin_call(scope: Scope, starting: Sequence[TorchSession], batch: Any) -> OpenScope:
+    optimizers.close_abandoned()
+    mode: Mode = "train" if torch.is_grad_enabled() else "predict"
+    for session in starting:
+        session.thread = threading.get_ident()
+    return thread.tracker.begin(scope, starting, mode, batch)
 
 
 @guarded
@@ -98,21 +146,19 @@ def _holders_of(module: Any) -> list[TorchSession]:
     return [each for each in holders if not anatomy.whole_because(each.model())]
 
 
-def _mode() -> Mode:
-    return "train" if torch.is_grad_enabled() else "predict"
-
-
 def _call_model(
     session: TorchSession, original: Function, model: Any, args: Any, kwargs: Any
 ) -> Any:
     if anatomy.whole_because(model):
         session.complain(f"Calls after .compile() are not timed. {COMPILED}")
         return original(model, *args, **kwargs)
+    if not session.calls:
+        phases.hook_libraries()
     session.calls += 1
     tracker, scope, batch = thread.tracker, _scope_of(model), tensors.batch_in((args, kwargs))
     tracker.last_model, scope.input_shape = scope.subject, tensors.shape_of(batch)
     starting = dict.fromkeys([session, *(_holders_of(model) or () if len(sessions) > 1 else ())])
-    with tracker.begin(scope, starting, _mode(), batch):
+    with _begin_call(scope, list(starting), batch):
         tracker.saw_output(model, output := original(model, *args, **kwargs), args)
     return output
 

@@ -1,69 +1,52 @@
-"""Remember where the program was when it made each autograd node.
+"""Where the program was when it made an autograd node.
 
-Each thread numbers the nodes that it makes, so it is enough to note the number at each move. The
+Each thread numbers the nodes that it makes, so its cursor notes only the number at each move. The
 nodes of another thread, such as a replica of `DataParallel` or a second derivative on a GPU, carry
 their owner themselves.
 """
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
-from layerclock._frameworks.torch.private_torch import next_node_number, number_of
-from layerclock._runtime.positions import Positions
+from layerclock._runtime.attribution import Attribution
+from layerclock._runtime.positions import Position, Positions
 from layerclock._runtime.session import Replica
 
-Owner: TypeAlias = tuple[Positions, dict[Replica, int]]  # and the GPUs that did the work
-
-# No graph says when it is freed. So once there are many owners the oldest are forgotten: after a
-# backward pass, and at the limit during a forward pass too.
-_MANY_OWNERS, _MOST_OWNERS = 2**17, 2**20
-FORGOTTEN: Owner = {}, {}
-_ACCUMULATES = 2**64 - 1  # the number of a node that adds to a weight's gradient
 _KEY = "layerclock"
 
 
-class NodeOwners:
-    """Those of one thread."""
+class Frame(NamedTuple):
+    """What stays the same while a cursor moves from one module to the next."""
 
-    any_labelled = False  # in any thread. Asking a node gives it a dict, so that is put off.
+    positions: Positions
+    gpus: dict[Replica, int]  # those that do the work
+    replica: Replica | None = None  # the one that records, if just one does
 
-    def __init__(self) -> None:
-        self._starts = [0]
-        self._owners: list[Owner] = [({}, {})]
-
-    def add(self, positions: Positions, gpus: dict[Replica, int]) -> None:
-        """`gpus` are also where the work since the last move has turned out to run."""
-        number, owners = next_node_number(), self._owners
-        if number == self._starts[-1]:  # no node was made since then
-            owners[-1] = positions, gpus
-            return
-        if gpus and owners[-1][1] is not gpus:
-            owners[-1] = owners[-1][0], gpus
-        self._starts += [number]  # Ctrl-C could strike after a call of `append`, between the two
-        owners += [(positions, gpus)]
-        if len(owners) > _MOST_OWNERS:
-            self.forget_oldest_if_many()
-
-    def forget_oldest_if_many(self) -> None:
-        if (count := len(self._owners)) > _MANY_OWNERS:
-            del self._starts[1 : count // 2], self._owners[1 : count // 2]
-            self._owners[0] = FORGOTTEN
-
-    def owner_of(self, node: Any) -> Owner | None:
-        """None for a node that adds to a weight's gradient, which goes with the node before it."""
-        if (number := number_of(node)) == _ACCUMULATES:
-            return None
-        label: Owner | None = node.metadata.get(_KEY) if NodeOwners.any_labelled else None
-        return label or self._owners[bisect_right(self._starts, number) - 1]
+    def at(self, attribution: Attribution | None) -> Positions:
+        if attribution is None or self.replica is None:
+            return self.positions
+        at = self.positions[self.replica]
+        return self.positions | {at.replica: Position(at.replica, attribution, at.owner, at.step)}
 
 
-def label(nodes: Iterable[Any], owner: Owner) -> None:
-    NodeOwners.any_labelled = True
+NOWHERE, FORGOTTEN = Frame({}, {}), Frame({}, {})
+
+
+class Labels:
+    exist = False  # in any thread. Only a walk of the graph finds them, so that is put off.
+
+
+def label(nodes: Iterable[Any], owner: Frame) -> None:
+    Labels.exist = True
     for node in nodes:
         node.metadata[_KEY] = owner
+
+
+def label_of(node: Any) -> Frame | None:
+    """Asking gives a node a dict."""
+    return node.metadata.get(_KEY) if Labels.exist else None
 
 
 def nodes_behind(

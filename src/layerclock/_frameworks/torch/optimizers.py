@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import sys
+import threading
+import weakref
+from collections.abc import Iterator
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
@@ -15,52 +18,141 @@ from torch.optim.optimizer import (
 )
 
 from layerclock._frameworks.patching import Function, defining_class, patch
-from layerclock._frameworks.torch import private_torch
-from layerclock._frameworks.torch.session import sessions
+from layerclock._frameworks.torch import phases, private_torch
+from layerclock._frameworks.torch.session import TorchSession, sessions
 from layerclock._frameworks.torch.tracker import thread
+from layerclock._runtime import sampling
 from layerclock._runtime.open_scope import OpenScope
 from layerclock._runtime.registry import guarded
-from layerclock._runtime.scopes import Kind, Scope
 
-_STEP = Scope(Kind.PHASE, phase="optimizer")
 _MOST_FRAMES = 12  # between the `step` of a wrapper and that of the optimizer in it
+
+
+class _Step:
+    """One call of `step`. Its closure, which may hold the rest of the loop, is no part of it."""
+
+    def __init__(self, updated: list[TorchSession] | None, frame: FrameType | None = None) -> None:
+        self.updated = updated
+        self.frame = id(frame)  # the frame itself would keep its tensors after an exception
+        self._scope: OpenScope | None = None
+
+    def open(self) -> None:
+        self._scope = phases.scope_for("optimizer", self.updated)
+        if self._scope:
+            self._scope.open()
+
+    def close(self, failed: bool = False) -> None:
+        if self._scope:
+            self._scope.close(failed)
+
+    def with_closure(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """The arguments of `step`, of which the first is the optimizer."""
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure) or hasattr(closure, "step"):  # a `GradScaler` is no closure
+            return args, kwargs
+
+        def outside(*inner_args: Any, **inner_kwargs: Any) -> Any:
+            self.close()
+            loss = closure(*inner_args, **inner_kwargs)
+            self.open()
+            return loss
+
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": outside}
+        return (args[0], outside, *args[2:]), kwargs
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.steps: list[_Step] = []  # those under way
+
+
+_thread = _Thread()
+# For each optimizer: the state of the registry, and the sessions that had any of its weights then.
+_owners: weakref.WeakKeyDictionary[Any, tuple[int, set[int]]] = weakref.WeakKeyDictionary()
 
 
 def install(undo: ExitStack) -> None:
     undo.enter_context(register_optimizer_step_pre_hook(_before_step))
     undo.enter_context(register_optimizer_step_post_hook(_after_step))
-
-
-def _is_timed() -> bool:
-    """No hook hears of a step that raises, so a scope or a backward pass must close around it."""
-    if is_compiling() or private_torch.compiler_is_watching():
-        return False
-    tracker = thread.tracker
-    return bool(tracker.positions and (tracker.open_scopes or tracker.in_backward))
-
-
-def _before_step(*_: Any) -> None:
-    if _is_timed():
-        OpenScope(thread.tracker, _STEP).open()
-        _hook_wrappers(sys._getframe(1))
-
-
-def _after_step(*_: Any) -> None:
-    for last in thread.tracker.open_scopes[-1:] if _is_timed() else ():
-        if last.scope is _STEP:
-            last.close()
+    undo.callback(close_abandoned)
 
 
 @guarded
-def _hook_wrappers(frame: FrameType | None) -> None:
+def close_abandoned(above: FrameType | None = None) -> None:
+    """No hook hears of a step that raises. Its frame is then no longer on the stack."""
+    if steps := _thread.steps:
+        running = set(map(id, _frames(above or sys._getframe())))
+        while steps and steps[-1].frame not in running:
+            steps[-1].close(failed=True)
+            steps.pop()
+
+
+def _is_compiled() -> bool:
+    return bool(is_compiling() or private_torch.compiler_is_watching())
+
+
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    if _is_compiled():
+        return None
+    close_abandoned(frame := sys._getframe(1))
+    _thread.steps.append(step := _Step(_updated_by(optimizer) or [], frame))
+    step.open()
+    if thread.tracker.positions:
+        _hook_wrappers(frame)
+    return step.with_closure(args, kwargs)
+
+
+def _after_step(*_: Any) -> None:
+    if _is_compiled():
+        return
+    steps, frame = _thread.steps, id(sys._getframe(1))
+    while any(each.frame == frame for each in steps):
+        if (step := steps[-1]).frame == frame and not thread.tracker.in_backward:
+            for session in step.updated or ():
+                if not session.follows_updates:
+                    phases.hook_libraries()
+                sampling.updated(thread.tracker, session)
+        step.close()
+        steps.pop()  # only now, in case Ctrl-C strikes
+
+
+@guarded
+def _updated_by(optimizer: Any) -> list[TorchSession]:
+    """The models in loops of the user's own whose weights it has.
+
+    It may have copies, as in mixed precision. So a model that no optimizer has takes any.
+    """
+    candidates = {key: each for key, each in list(sessions.items()) if not each.has_blocks}
+    changes, owners = _owners.get(optimizer, (-1, set()))
+    if candidates and changes != sessions.changes:
+        groups = getattr(optimizer, "param_groups", ())
+        weights = {id(weight) for group in groups for weight in group["params"]}
+        models = {key: each.model() for key, each in candidates.items()}
+        owners = {
+            k
+            for k, x in models.items()
+            if x is not None and not weights.isdisjoint(map(id, x.parameters()))
+        }
+        _owners[optimizer] = sessions.changes, owners
+    if not owners:
+        owners = candidates.keys() - {key for _, keys in list(_owners.values()) for key in keys}
+    return [each for key, each in candidates.items() if key in owners and not each.stopped]
+
+
+def _frames(frame: FrameType) -> Iterator[FrameType]:
+    """Those of its callers."""
+    while frame.f_back:
+        yield (frame := frame.f_back)
+
+
+@guarded
+def _hook_wrappers(frame: FrameType) -> None:
     """PyTorch calls no hook for a wrapper that skips `Optimizer.__init__`. Its frame shows it."""
-    for _ in range(_MOST_FRAMES):
-        if (frame := frame and frame.f_back) is None:
-            return
-        wrapper = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+    for _, caller in zip(range(_MOST_FRAMES), _frames(frame), strict=False):
+        wrapper = caller.f_locals.get("self") if caller.f_code.co_name == "step" else None
         if isinstance(wrapper, Optimizer) and not private_torch.has_step_hooks(wrapper):
-            owner = defining_class(type(wrapper), "step")
-            sessions.install(_hook_class, owner)
+            sessions.install(_hook_class, defining_class(type(wrapper), "step"))
 
 
 def _hook_class(undo: ExitStack, owner: type) -> None:
@@ -68,7 +160,12 @@ def _hook_class(undo: ExitStack, owner: type) -> None:
 
 
 def _step_wrapper(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if not _is_timed():
+    if _is_compiled():
         return original(*args, **kwargs)
-    with OpenScope(thread.tracker, Scope(Kind.PHASE, phase="optimizer")):
+    step = _Step(None)
+    args, kwargs = step.with_closure(args, kwargs)
+    try:
+        step.open()
         return original(*args, **kwargs)
+    finally:
+        step.close()

@@ -11,6 +11,7 @@ from torch.nn.modules.loss import _Loss as Loss
 
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.versions import release
+from layerclock._model.records import Phase
 
 __all__ = ["Loss"]
 
@@ -23,9 +24,59 @@ is_tracing: Callable[[], Any] = torch._C._get_tracing_state
 # Its hook gets (original, roots, gradients, keep_graph, create_graph, ...).
 BACKWARD_PASS = torch.autograd, "_engine_run_backward"
 
+# `Module.__call__` calls the first of these, unless the second is set.
+CALL_METHOD, COMPILED_ATTRIBUTE, CHILDREN_ATTRIBUTE = (
+    "_call_impl",
+    "_compiled_call_impl",
+    "_modules",
+)
 
-def number_of(node: Any) -> int:
-    return int(node._sequence_nr())
+_FSDP = (
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group",
+    "torch.distributed._composable.fsdp._fsdp_param_group",  # its older place
+)
+_COLLECTIVES = (
+    "all_gather all_gather_into_tensor all_gather_object all_reduce all_to_all all_to_all_single "
+    "barrier broadcast broadcast_object_list reduce reduce_scatter reduce_scatter_tensor"
+)
+# The functions that are a phase, by their module. A release may lack any of them.
+PHASE_FUNCTIONS: dict[Phase, dict[str, str]] = {
+    "data": {
+        "torch.utils.data.dataloader": "DataLoader.__iter__ _BaseDataLoaderIter.__next__",
+        "accelerate.data_loader": "send_to_device",
+        "transformers.trainer": "Trainer.get_batch_samples Trainer._prepare_inputs",
+        "lightning.pytorch.strategies.strategy": "Strategy.batch_to_device",
+        "pytorch_lightning.strategies.strategy": "Strategy.batch_to_device",
+    },
+    "loss": {"transformers.loss.loss_utils": "fixed_cross_entropy"},
+    "optimizer": {
+        "torch.optim.optimizer": "Optimizer.zero_grad",
+        "torch.nn.modules.module": "Module.zero_grad",
+        "torch.nn.utils": "clip_grad_norm_ clip_grad_value_",
+        "torch.nn.utils.clip_grad": "_get_total_norm _clip_grads_with_norm_",
+        "torch.amp.grad_scaler": "GradScaler.unscale_ GradScaler.step GradScaler.update",
+    },
+    "reduce": {
+        "torch.distributed": _COLLECTIVES,
+        "torch.nn.parallel.distributed": "DistributedDataParallel._pre_forward",
+        "torch.distributed.fsdp._runtime_utils": "_unshard _reduce_grad _reduce_grad_no_shard",
+        **dict.fromkeys(
+            _FSDP,
+            "FSDPParamGroup.unshard FSDPParamGroup.wait_for_unshard FSDPParamGroup.post_backward "
+            "FSDPParamGroup.finalize_backward",
+        ),
+    },
+}
+
+
+def is_stock_call(function: Function) -> bool:
+    return function is vars(torch.nn.Module).get("_wrapped_call_impl")
+
+
+def number_of(node: Any) -> int | None:
+    """None for a node that adds to a weight's gradient."""
+    number: int = node._sequence_nr()
+    return None if number == 2**64 - 1 else number
 
 
 def after_last_node(callback: Callable[[], None]) -> None:
@@ -85,7 +136,7 @@ def is_replica(module: Any) -> bool:
 
 
 def is_compiled(module: Any) -> bool:
-    in_place = getattr(module, "_compiled_call_impl", None) is not None
+    in_place = getattr(module, COMPILED_ATTRIBUTE, None) is not None
     return in_place or wrapped_by_compile(module) is not None
 
 
@@ -94,6 +145,5 @@ def graphs_compiled() -> int:
     return int(utils.counters.get("stats", {}).get("unique_graphs", 0)) if utils else 0
 
 
-def raw_stream(device: int) -> int:
-    """The handle of this thread's current stream on a GPU."""
-    return int(torch._C._cuda_getCurrentRawStream(device))
+# The handle of this thread's current stream on a GPU. A build without CUDA has none.
+raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", int)

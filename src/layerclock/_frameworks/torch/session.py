@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -26,11 +28,15 @@ COMPILED = (
 
 class TorchSession(Session):
     call_hook: ClassVar[Patch]  # on `Module.__call__`
+    on_outermost_call: ClassVar[list[Callable[[Any], None]]] = []  # for `layerclock run`
 
     def __init__(self, model: Any, selection: Selection) -> None:
         super().__init__(model, selection, anatomy)
         self.calls, self._graphs_compiled = 0, private_torch.graphs_compiled()
         self.encrypted: Runs | None = None  # once Concrete ML has compiled the model
+        self.thread = threading.get_ident()  # the one that runs its loop
+        self.has_blocks = False  # the user or a trainer says where its steps begin and end
+        self.first_part: object = None  # the layer that gets the batch, if the model is not called
         self.waits_for_ranks = isinstance(model, torch.nn.parallel.DistributedDataParallel)
 
     def report(self, mode: Mode | None) -> Profile:

@@ -1,4 +1,4 @@
-"""What PyTorch adds to the runtime's tracker: its GPUs, and the owners of autograd nodes."""
+"""What PyTorch adds to the runtime's tracker: its GPUs, and a cursor that repeats moves in C++."""
 
 from __future__ import annotations
 
@@ -6,43 +6,136 @@ import threading
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+from layerclock import _core
+from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError
 from layerclock._frameworks.torch import gpus, tensors
-from layerclock._frameworks.torch.node_owners import NodeOwners
+from layerclock._frameworks.torch.node_owners import FORGOTTEN, NOWHERE, Frame
+from layerclock._frameworks.torch.private_torch import next_node_number, raw_stream
+from layerclock._frameworks.torch.session import TorchSession, sessions
 from layerclock._model.records import Mode
+from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.open_scope import OpenScope
 from layerclock._runtime.positions import Positions, note_output
 from layerclock._runtime.registry import guarded
-from layerclock._runtime.scopes import Scope
+from layerclock._runtime.scopes import Kind, Scope
 from layerclock._runtime.session import Replica, Session
-from layerclock._runtime.stamps import Stamps
+from layerclock._runtime.stamps import Stamps, stamps_for_move
 from layerclock._runtime.streams import SharedStream
 from layerclock._runtime.tracker import ThreadTracker
+
+# No graph says when it is freed. So once a cursor has noted many moves it forgets the oldest: after
+# a backward pass, and at the limit during a forward pass too.
+_MANY_MOVES, _MOST_MOVES = 2**17, 2**20
+_FORGOTTEN = _core.Frame(FORGOTTEN, 0, -1, 0, 0)
+
+
+def native_of(attribution: Attribution) -> _core.CallNode:
+    if attribution.native is None:
+        attribution.native = _core.CallNode(attribution, attribution.stamp)
+    return attribution.native
 
 
 class TorchTracker(ThreadTracker):
     busy: ClassVar[set[TorchTracker]] = set()  # those of all threads that are inside a scope
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, cursor: _core.Cursor) -> None:
         self.in_backward = False
+        self.frame, self._cursor = NOWHERE, cursor  # that of the thread that made the last move
+        self._native: _core.Frame | None = None
+        self._frame_key: object = None
+        self._placed: tuple[Positions, Attribution | None] = {}, None
+        super().__init__()
+
+    @property
+    def positions(self) -> Positions:
+        """The cursor may have moved on since they were set."""
+        positions, placed = self._placed
+        attribution = self._cursor.attribution()
+        return positions if attribution is placed else self.frame.at(attribution)
+
+    @positions.setter
+    def positions(self, new: Positions) -> None:
+        if new or self._placed[0]:
+            self._place(new)
 
     def stream_of(self, replica: Replica) -> SharedStream | None:
         return gpus.current_stream(self.gpus[replica]) if replica in self.gpus else None
 
     @guarded
     def record(self, new: Positions, stamps: Stamps) -> None:
-        thread.node_owners.add(new, self.gpus)
-        if not (new and self.positions):
+        frame = self.frame
+        if self.gpus and self.gpus is not frame.gpus and frame.positions:
+            # That is where the work since the last move has turned out to run.
+            self._cursor.amend(
+                _core.Frame(frame._replace(gpus=self.gpus), self.thread_id, -1, 0, 0)
+            )
+        if not (new and frame.positions):
             (self.busy.add if new else self.busy.discard)(self)
+            if not (new or frame.positions):
+                self._place(new)  # whether it skips calls may have changed
         ThreadTracker.record(self, new, stamps)
 
+    def remember_layer(self, outer: Positions, scope: Scope) -> None:
+        """Only inside a model is the move the same in every step."""
+        replica, inner = self.frame.replica, self.positions
+        if scope.kind is not Kind.LAYER or replica not in outer or not scope.subject:
+            return
+        before, after = outer[replica].attribution, inner[replica].attribution
+        if not (before.caller and after.caller and inner[replica].innermost is scope):
+            return
+        links, part = [], after.caller
+        while part is not before.caller and part.parent and part.parent.layer() is not None:
+            links.append((part.parent.layer(), part.name))
+            part = part.parent
+        entering = stamps_for_move(outer, inner, scope).get(replica)
+        native_of(before).learn(scope.subject(), links, native_of(after), entering)
+
+    def forget_old_moves(self) -> None:
+        thread.cursor.forget_oldest(_MANY_MOVES, _FORGOTTEN)
+
+    def forget_all_moves(self) -> None:
+        """They would keep the recordings of models that are no longer instrumented alive."""
+        thread.cursor.forget_all()
+
+    def _place(self, new: Positions) -> None:
+        if (cursor := thread.cursor) is not self._cursor:  # one of the engine's threads takes over
+            self._cursor.place(None, None, 0, False, 0, 0)
+            self._cursor = cursor
+        recording = [at for at in new.values() if at.owner]
+        only = recording[0] if len(recording) == 1 else None
+        stream = self.stream_of(only.replica) if only else None
+        key = (only.replica, only.owner, only.step, stream) if only and len(new) == 1 else None
+        if key is None or key != self._frame_key or self.gpus is not self.frame.gpus:
+            self._frame_key = None  # in case Ctrl-C strikes in between
+            self.frame = Frame(new, self.gpus, only.replica if only else None) if new else NOWHERE
+            self._native, self._frame_key = self._native_frame(stream) if new else None, key
+        self._placed = new, (attribution := only.attribution if only else None)
+        node = native_of(attribution) if attribution else None
+        skips = not new and bool(self.untimed) and set(self.untimed).issuperset(sessions.values())
+        cursor.place(
+            self._native, node, next_node_number(), skips, collector.urgent_at, _MOST_MOVES
+        )
+        cursor.forget_oldest(_MOST_MOVES, _FORGOTTEN)
+
+    def _native_frame(self, stream: SharedStream | None) -> _core.Frame:
+        if stream is None or self.frame.replica is None:
+            return _core.Frame(self.frame, self.thread_id, -1, 0, 0)
+        self.hold(stream)
+        device = self.gpus[self.frame.replica]
+        return _core.Frame(self.frame, self.thread_id, device, raw_stream(device), stream.number)
+
     def begin(
-        self, scope: Scope, starting: Iterable[Session], mode: Mode | None = None, batch: Any = None
+        self,
+        scope: Scope,
+        starting: Iterable[TorchSession],
+        mode: Mode | None = None,
+        batch: Any = None,
     ) -> OpenScope:
         """A scope in which the models of `starting` may begin a step."""
         starting = [each for each in starting if not (each.stopped or each in self.untimed)]
         for session in starting:
+            session.has_blocks |= scope.kind in (Kind.RUN, Kind.STEP_BLOCK)
             self._find_gpu(session, scope, batch)
         return OpenScope(self, scope, [s for s in starting if s not in scope.untimed], mode)
 
@@ -50,6 +143,9 @@ class TorchTracker(ThreadTracker):
     def saw_output(self, module: Any, output: Any, args: Any) -> None:
         is_input = bool(args) and output is args[0] and getattr(output, "requires_grad", False)
         note_output(self.positions, module, tensors.output_shape_of(output), is_input)
+        if (at := self._cursor.attribution()) and at.caller and at.caller.layer() is module:
+            shape = at.caller.output_shape
+            native_of(at).output_shape = shape[0] if shape and type(shape[0]) is tuple else shape
         if (gpu := gpus.gpu_that_made(tensors.tensors_in(output))) is not None:
             self.follow_to_gpu(gpu)
 
@@ -68,8 +164,9 @@ class TorchTracker(ThreadTracker):
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.tracker = TorchTracker()  # in a backward pass on a GPU, that of the thread that waits
-        self.node_owners = NodeOwners()
+        self.cursor = _core.Cursor()
+        self.capsule = self.cursor.capsule()
+        self.tracker = TorchTracker(self.cursor)  # in a GPU's backward pass, the waiting thread's
         self.in_handed_module = False  # one that another thread has handed to this one
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.torch import node_owners, private_torch
-from layerclock._frameworks.torch.node_owners import Owner
+from layerclock._frameworks.torch.node_owners import Frame
 from layerclock._frameworks.torch.tensors import tensors_in
 from layerclock._frameworks.torch.tracker import TorchTracker, thread
 from layerclock._runtime.registry import guarded
 
 
-def call(owner: Owner, original: Function, module: Any, args: Any, kwargs: Any) -> Any:
+def call(owner: Frame, original: Function, module: Any, args: Any, kwargs: Any) -> Any:
     """Call a module on a thread that is in no step itself."""
     first = private_torch.next_node_number()
     earlier = {each.grad_fn for each in tensors_in((args, kwargs))}
@@ -26,14 +26,14 @@ def call(owner: Owner, original: Function, module: Any, args: Any, kwargs: Any) 
 
 
 @guarded
-def _label(output: Any, numbers: range, earlier: set[Any], owner: Owner) -> None:
+def _label(output: Any, numbers: range, earlier: set[Any], owner: Frame) -> None:
     ends = (each.grad_fn for each in tensors_in(output))
     nodes = node_owners.nodes_behind(ends, earlier, lambda n: private_torch.number_of(n) in numbers)
     node_owners.label(nodes, owner)
 
 
 @guarded
-def waiting_for(module: Any) -> Owner | None:
+def waiting_for(module: Any) -> Frame | None:
     """The thread that has handed `module` out. If several are in its model, that is not known."""
     if thread.in_handed_module or not TorchTracker.busy:
         return None
@@ -48,4 +48,4 @@ def waiting_for(module: Any) -> Owner | None:
         return None
     ((tracker, tree),) = callers.items()
     tree.explain(module, "runs in a worker thread, so its time goes to its caller")
-    return tracker.positions, tracker.gpus
+    return Frame(tracker.positions, tracker.gpus)

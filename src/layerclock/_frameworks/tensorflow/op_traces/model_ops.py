@@ -8,9 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from layerclock._analysis.costs import with_descendants
-from layerclock._analysis.op_times import assign
-from layerclock._errors import LayerclockError, UnknownNameError
+from layerclock._errors import LayerclockError
+from layerclock._frameworks import op_listing
 from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.tensorflow.isolated_run import (
@@ -22,11 +21,7 @@ from layerclock._frameworks.tensorflow.isolated_run import (
 from layerclock._frameworks.tensorflow.op_traces import op_trace
 from layerclock._frameworks.tensorflow.single_layer.layer_inputs import as_tensors, training_flag
 from layerclock._model.ops import Ops
-from layerclock._model.profile import Profile
 from layerclock._model.records import Execution, Mode
-
-_WARM_UP_STEPS = 2
-_STEPS = 7  # a recording keeps the markers of no more than its latest eight
 
 
 def ops(model: Any, x: Any, y: Any, layer: Any, training: bool, execution: Execution | None) -> Ops:
@@ -41,40 +36,19 @@ def ops(model: Any, x: Any, y: Any, layer: Any, training: bool, execution: Execu
     with ExitStack() as undo:
         mode: Mode = "train" if training else "predict"
         run = IsolatedRun(undo, model, step, batch, mode, execution or _execution_of(model))
-        for _ in range(_WARM_UP_STEPS):
-            run.step()
-        wanted = _path_of(layer, run)
-        run.reset()
-        space = op_trace.trace(run.step, _STEPS)
+        wanted = op_listing.warm_up(run, layer)
+        space = op_trace.trace(run.step, op_listing.STEPS)
         profile = run.profile()
-        return _listed(replace(profile, notes=(*profile.notes, *notes)), space, run, wanted)
-
-
-def _listed(profile: Profile, space: Any, run: IsolatedRun, wanted: str | None) -> Ops:
-    journal = run.session.journal
-    series = journal.snapshot().best(profile.mode)
-    assert series is not None
-    numbers = {path: number for number, path in run.session.tree.timed_paths().items()}
-    listed = with_descendants(profile.layers, wanted or "")
-    rows = {numbers[row.path]: row for row in profile.layers if row.path in listed}
-    runs = op_trace.runs_in(space, series.on_gpu)
-    return Ops(tuple(assign(runs, series.shown.latest, journal.payers, rows)), profile)
+        runs = op_trace.runs_in(space, profile.step_host is not None)
+        return op_listing.listed(
+            replace(profile, notes=(*profile.notes, *notes)), runs, run, wanted
+        )
 
 
 def _execution_of(model: Any) -> Execution:
     if getattr(model, "run_eagerly", False):
         return "eager"
     return "xla" if getattr(model, "jit_compile", False) else "graph"
-
-
-def _path_of(layer: Any, run: IsolatedRun) -> str | None:
-    if layer is None or isinstance(layer, str):
-        return layer if layer is None else run.profile()[layer].path
-    if (node := run.session.tree.node_of(layer)) and node.path:
-        return node.path
-    raise UnknownNameError(
-        f"{layer!r} is not a layer of this model. Pass one, or its name or path."
-    )
 
 
 def _step_of(model: Any, has_labels: bool, training: bool) -> tuple[Function, list[str]]:

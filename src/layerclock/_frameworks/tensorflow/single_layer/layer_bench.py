@@ -42,6 +42,8 @@ class LayerBench(IsolatedRun):
         self, undo: ExitStack, layer: Any, changes: Mapping[str, Any], settings: Settings
     ) -> None:
         require_eager("Timing a layer")
+        if settings.execution not in (None, "graph", "xla"):
+            raise ValueError(f"execution must be 'graph' or 'xla', not {settings.execution!r}.")
         self._settings = settings
         dtype = settings.dtype and _dtype_name(settings.dtype)
         is_policy = dtype is not None and "float" in dtype
@@ -76,7 +78,9 @@ class LayerBench(IsolatedRun):
         mode: Mode = "train" if settings.training else "predict"
         step = _step_of(layer, settings)
         with ExitStack() as own:
-            super().__init__(own, _Holder(layer), step, arguments, mode, settings.execution)
+            super().__init__(
+                own, _Holder(layer), step, arguments, mode, settings.execution or "graph"
+            )
             self.step()
             undo.enter_context(own.pop_all())
         self.bytes += ballast_bytes + sum(map(_bytes_of, trainable_variables(layer)))
@@ -91,6 +95,9 @@ class Runner:
     map_shapes = staticmethod(layer_inputs.map_shapes)
     random_values = staticmethod(layer_inputs.random_values)
     restoring_random_state = staticmethod(restoring_random_state)
+
+    def is_channels_first(self, layer: Any) -> bool:
+        return getattr(layer, "data_format", None) == "channels_first"
 
 
 def _dtype_name(dtype: Any) -> str:

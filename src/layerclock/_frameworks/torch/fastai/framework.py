@@ -16,6 +16,7 @@ from layerclock._runtime.session import Session
 
 class Fastai(Framework):
     sessions = PYTORCH.sessions
+    rank = PYTORCH.rank
 
     def instrument(self, learner: Any, selection: Selection) -> Session:
         session = PYTORCH.instrument(learner.model, selection)

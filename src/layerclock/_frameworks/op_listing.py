@@ -1,0 +1,53 @@
+"""The part of `layerclock.ops` that is the same for every framework."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from layerclock._analysis.costs import with_descendants
+from layerclock._analysis.op_times import OpRun, assign
+from layerclock._errors import UnknownNameError
+from layerclock._model.ops import Ops
+from layerclock._model.profile import Profile
+from layerclock._runtime.session import Session
+
+_WARM_UP_STEPS = 2
+STEPS = 7  # a recording keeps the markers of no more than its latest eight
+
+
+class Run(Protocol):
+    @property
+    def session(self) -> Session: ...
+    def step(self) -> None: ...
+    def reset(self) -> None: ...
+    def profile(self) -> Profile: ...
+
+
+def warm_up(run: Run, layer: Any) -> str | None:
+    """Return the path of `layer`, which is a name, a path, a layer or None."""
+    for _ in range(_WARM_UP_STEPS):
+        run.step()
+    path = _path_of(layer, run)
+    run.reset()
+    return path
+
+
+def listed(profile: Profile, runs: Sequence[OpRun], run: Run, wanted: str | None) -> Ops:
+    journal = run.session.journal
+    series = journal.snapshot().best(profile.mode)
+    assert series is not None
+    numbers = {path: number for number, path in run.session.tree.timed_paths().items()}
+    paths = with_descendants(profile.layers, wanted or "")
+    rows = {numbers[row.path]: row for row in profile.layers if row.path in paths}
+    return Ops(tuple(assign(runs, series.shown.latest, journal.payers, rows)), profile)
+
+
+def _path_of(layer: Any, run: Run) -> str | None:
+    if layer is None or isinstance(layer, str):
+        return layer if layer is None else run.profile()[layer].path
+    if (node := run.session.tree.node_of(layer)) and node.path:
+        return node.path
+    raise UnknownNameError(
+        f"{layer!r} is not a layer of this model. Pass one, or its name or path."
+    )

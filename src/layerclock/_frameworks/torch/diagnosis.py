@@ -1,0 +1,46 @@
+"""What `layerclock doctor` says of PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import torch
+
+from layerclock._errors import LayerclockError, gist
+from layerclock._frameworks.protocol import FAILED
+from layerclock._frameworks.torch import node_observer
+from layerclock._frameworks.torch.isolated_run import IsolatedRun
+
+_STEPS = 3
+
+
+def lines() -> Iterator[tuple[str, str]]:
+    gpus = range(torch.cuda.device_count())
+    for gpu in gpus:
+        yield f"GPU:{gpu}", f"{torch.cuda.get_device_name(gpu)}, timed by CUDA events"
+    try:
+        yield "Node observer", f"for PyTorch {torch.__version__}: {node_observer.load()}"
+    except LayerclockError as error:
+        yield "Node observer", f"missing, so timing a backward pass costs more. {error}"
+    for device in ("cpu", *(f"cuda:{gpu}" for gpu in gpus[:1])):
+        try:
+            fault = _failure(device)
+        except Exception as error:
+            fault = gist(error)
+        title = f"PyTorch on {device}"
+        yield "Self-test", f"{FAILED}{title}: {fault}" if fault else f"passed: {title}"
+
+
+def _failure(device: str) -> str | None:
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)).to(device)
+    x = torch.ones(2, 4, device=device)
+    with ExitStack() as undo:
+        run = IsolatedRun(undo, model, lambda: model(x).sum(), training=True)
+        for _ in range(_STEPS + 1):
+            run.step()
+        profile = run.profile()
+    for row in profile.layers:
+        if not all(each and each.count == _STEPS for each in (row.forward, row.backward)):
+            return f"a layer was not timed in every step. {' '.join(profile.notes)}"
+    return None

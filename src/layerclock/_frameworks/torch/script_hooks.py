@@ -1,0 +1,77 @@
+"""For `layerclock run`: see a script start to use a PyTorch model.
+
+This runs while PyTorch is still being imported, so it loads nothing until a module is called.
+"""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from layerclock._frameworks.patching import Function, Patch, patch
+
+if TYPE_CHECKING:
+    from layerclock._frameworks.script_watch import ScriptWatch
+
+
+def follow(watch: ScriptWatch, torch: Any) -> None:
+    """Its hook lasts for one call. From then on, that of the instrumented models sees all calls."""
+    hook = Patch(undo := ExitStack(), torch.nn.Module, "__call__")
+
+    @functools.wraps(hook.original)
+    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or hook.is_buried or not _is_model(module):
+            return hook.original(module, *args, **kwargs)
+        undo.close()
+        _follow_calls(watch)(module)
+        return torch.nn.Module.__call__(module, *args, **kwargs)
+
+    hook.apply(call)
+    watch.before_first_model = undo.close
+
+
+def follow_lightning(watch: ScriptWatch, trainer: Any) -> None:
+    """Its model is seldom called as a whole."""
+
+    def run(trains: bool, original: Function, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (model := args[0] if args else kwargs.get("model")) is not None:
+            watch.before_first_model()
+            _follow_calls(watch)
+            watch.notice(model, trains, has_end=False)
+        return original(self, *args, **kwargs)
+
+    for method in ("fit", "validate", "test", "predict"):
+        patch(ExitStack(), trainer.Trainer, method, functools.partial(run, method == "fit"))
+
+
+def _is_model(module: Any) -> bool:
+    """A loss or a transform has no weights."""
+    return next(module.parameters(), None) is not None
+
+
+@functools.cache
+def _follow_calls(watch: ScriptWatch) -> Function:
+    import torch
+
+    from layerclock._frameworks.torch import private_torch
+    from layerclock._frameworks.torch.session import TorchSession, sessions
+    from layerclock._frameworks.torch.tracker import thread
+
+    def notice(module: Any) -> None:
+        tracker = thread.tracker
+        if tracker.untimed or any(at.in_step for at in tracker.positions.values()):
+            return
+        if private_torch.is_in_backward_pass() or not _is_model(module):
+            return
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            module = module.module
+        if id(module) not in sessions:
+            holders = [each.model() for each in sessions.holding(module)]
+            module = holders[0] if holders else module
+        trains = torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters())
+        if not watch.is_trained(module):
+            watch.notice(module, trains, has_end=False)
+
+    TorchSession.on_outermost_call.append(notice)
+    return notice
