@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
@@ -26,11 +27,17 @@ class ChangePoint(NamedTuple):
 
     def levels(self, series: Series) -> tuple[float, float]:
         before, after = series[self.start : self.at], series[self.at : self.stop]
-        return float(np.median(before)), float(np.median(after))
+        return _median(before), _median(after)
 
     def size(self, series: Series) -> float:
         before, after = self.levels(series)
         return after - before
+
+
+def _median(series: Series) -> float:
+    """On so few points, `np.median` takes ten times as long."""
+    ordered = np.sort(series)
+    return float(ordered.item(len(series) // 2) + ordered.item((len(series) - 1) // 2)) / 2
 
 
 def change_points(logs: Series, shortest: int, least: float) -> list[ChangePoint]:
@@ -38,26 +45,25 @@ def change_points(logs: Series, shortest: int, least: float) -> list[ChangePoint
 
     `logs` are logarithms. A level lasts `shortest` points, and is `least` away from the last.
     """
-    padded = np.pad(logs, 2, mode="reflect")
-    smooth = np.median(np.lib.stride_tricks.sliding_window_view(padded, 5), axis=1)
+    padded = np.concatenate([logs[2:0:-1], logs, logs[-2:-4:-1]])
+    smooth = np.sort([padded[i : i + len(logs)] for i in range(5)], axis=0)[2]  # a running median
+    best_cut = cache(partial(_best_cut, smooth, shortest))
+    strength = cache(partial(_strength, logs, smooth, least))
     edges = [0, len(logs)]
     for _ in range(_SPLITS):
         spans = [span for span in pairwise(edges) if span[1] - span[0] >= 2 * shortest]
-        edges = sorted([*edges, *(_best_cut(smooth, *span, shortest) for span in spans)])
+        edges = sorted([*edges, *(best_cut(*span) for span in spans)])
     while len(edges) > 2:
-        strengths = [
-            _strength(logs, smooth, ChangePoint(*edges[i : i + 3]), least)
-            for i in range(len(edges) - 2)
-        ]
+        strengths = [strength(ChangePoint(*edges[i : i + 3])) for i in range(len(edges) - 2)]
         if min(strengths) >= 1:
             break
         del edges[1 + strengths.index(min(strengths))]
         for i in range(1, len(edges) - 1):
-            edges[i] = _best_cut(smooth, edges[i - 1], edges[i + 1], shortest)
+            edges[i] = best_cut(edges[i - 1], edges[i + 1])
     return [ChangePoint(*edges[i : i + 3]) for i in range(len(edges) - 2)]
 
 
-def _best_cut(series: Series, start: int, stop: int, shortest: int) -> int:
+def _best_cut(series: Series, shortest: int, start: int, stop: int) -> int:
     """The one that leaves the least squared error."""
     part, count = series[start:stop], stop - start
     left = np.arange(shortest, count - shortest + 1)
@@ -65,12 +71,14 @@ def _best_cut(series: Series, start: int, stop: int, shortest: int) -> int:
     return start + int(left[gains.argmax()])
 
 
-def _strength(logs: Series, smooth: Series, point: ChangePoint, least: float) -> float:
+def _strength(logs: Series, smooth: Series, least: float, point: ChangePoint) -> float:
     """1 or more if the change is both large enough and sure."""
     start, at, stop = point
-    size = abs(point.size(logs))
-    levels = np.repeat(point.levels(logs), [at - start, stop - at])
-    deviation = 1.4826 * float(np.median(np.abs(logs[start:stop] - levels))) + 1e-9
+    before, after = point.levels(logs)
+    if (size := abs(after - before)) < least:
+        return size / least - 1  # these go first
+    levels = np.repeat([before, after], [at - start, stop - at])
+    deviation = 1.4826 * _median(np.abs(logs[start:stop] - levels)) + 1e-9
     # Neighbouring points are alike where a machine's load wanders, so they count as fewer.
     rest = np.clip(logs[start:stop] - levels, -3 * deviation, 3 * deviation)
     likeness = min(max(float(rest[1:] @ rest[:-1]) / (float(rest @ rest) + 1e-18), 0.0), 0.95)

@@ -35,6 +35,7 @@ def run_of(
         for figure, cause in timeline.stalls.causes.items()
     )
     known = timeline.steps_with_samples
+    is_known = known > (0 if batch_size is None else timeline.steps / 2)
     return Run(
         parts=tuple(
             Spent(part, seconds, min(timeline.longest[part], seconds), timeline.counts[part])
@@ -43,7 +44,7 @@ def run_of(
         ),
         steps=timeline.steps,
         warm_up_steps=series.warm_up.steps,
-        batch_size=timeline.samples / known if known > timeline.steps / 2 else batch_size,
+        batch_size=timeline.samples / known if is_known else batch_size,
         compilations=series.warm_up.steps if series.execution in ("graph", "xla") else 0,
         kinds=tuple(_kind(each, places, each is series.lone_first) for each in timeline.kinds),
         stalled=tuple(sorted(stalled, key=lambda each: each.seconds, reverse=True)),

@@ -9,8 +9,8 @@ from layerclock._locks import new_lock
 class SharedStream:
     """While several threads hold it, its markers fail: their work cannot be told apart."""
 
-    def __init__(self, number: int) -> None:
-        self._number = number
+    def __init__(self, number: int, handle: int = 0) -> None:
+        self._number, self.handle = number, handle
         self._lock = new_lock()
         self._holders: set[int] = set()
         self.shared = False  # since the stream was last free

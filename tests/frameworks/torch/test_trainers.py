@@ -80,7 +80,7 @@ def test_lightnings_callback(tmp_path, capsys):
     assert [found[x] for x in ("valid", "valid_batch", "valid_pred")] == [2, 4, 4]
     with open(tmp_path / "metrics.csv") as file:
         assert float(list(csv.DictReader(file))[-1]["layerclock/step/count"]) == 5
-    assert pickle.loads(pickle.dumps(callback)).profile is None
+    assert pickle.loads(pickle.dumps(callback._fit)).profile is None
 
 
 class Regression(nn.Module):

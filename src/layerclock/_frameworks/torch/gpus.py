@@ -49,6 +49,6 @@ def _stream(device: int, handle: int) -> SharedStream:
     with torch.cuda.device(device):  # the null stream is that of the thread's current context
         if not handle:
             torch.cuda.default_stream(device).query()  # which this call makes the device's
-        stream = SharedStream(_core.stream_number(handle))
+        stream = SharedStream(_core.stream_number(handle), handle)
     collector.stream_names[stream.number] = f"GPU:{device}"
     return stream

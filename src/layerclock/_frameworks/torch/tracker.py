@@ -11,7 +11,7 @@ from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError
 from layerclock._frameworks.torch import gpus, tensors
 from layerclock._frameworks.torch.node_owners import FORGOTTEN, NOWHERE, Frame
-from layerclock._frameworks.torch.private_torch import next_node_number, raw_stream
+from layerclock._frameworks.torch.private_torch import next_node_number
 from layerclock._frameworks.torch.session import TorchSession, sessions
 from layerclock._model.records import Mode
 from layerclock._runtime.attribution import Attribution
@@ -123,7 +123,7 @@ class TorchTracker(ThreadTracker):
             return _core.Frame(self.frame, self.thread_id, -1, 0, 0)
         self.hold(stream)
         device = self.gpus[self.frame.replica]
-        return _core.Frame(self.frame, self.thread_id, device, raw_stream(device), stream.number)
+        return _core.Frame(self.frame, self.thread_id, device, stream.handle, stream.number)
 
     def begin(
         self,
