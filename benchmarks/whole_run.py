@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import keras
 import models
@@ -17,6 +18,7 @@ import tensorflow as tf
 import layerclock
 from layerclock._analysis.buckets import MOST_BUCKETS, Buckets
 from layerclock._analysis.stalls import StallFilter, Steps
+from layerclock._frameworks.autosave import Autosave
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
 from noisy_runs import wandering
@@ -54,9 +56,9 @@ def sums():
         _print_sum(f"an eager loop, every={every}", model, time.perf_counter() - start)
 
 
-def shifts(runs=100):
+def shifts(runs=50):
     """A row of 5% of the step becomes a fifth slower, on made-up timestamps."""
-    for steps in (500, 5000):
+    for steps in (500, 2000):
         found = false = 0
         for seed in range(runs):
             start = int(np.random.default_rng(seed).integers(steps // 10, steps * 9 // 10))
@@ -81,24 +83,25 @@ def memory(columns=2000, steps=1_000_000, chunk=500):
     print(f"the history of {steps:,} steps: at most {most / 1e6:.1f} MB")
 
 
-def saving(seconds=60):
-    for name in ("mlp", "mobilenet"):
-        model, x, y = models.compiled(name, "graph")
-        with tempfile.TemporaryDirectory() as folder:
-            layerclock.instrument(model, save_to=(path := Path(folder, "p.json")))
-            start, writes = time.perf_counter(), {}
+def saving(seconds=40):
+    """The time that `save_to` takes, by a stopwatch around each write."""
+    model, x, y = models.compiled("mlp", "graph")
+    writes, write, start = [], Autosave._write, time.perf_counter()
 
-            def look(*_, model=model, path=path, start=start, writes=writes, **__):
-                if path.exists():
-                    writes.setdefault(path.stat().st_mtime_ns, time.perf_counter() - start)
-                model.stop_training = time.perf_counter() - start > seconds
+    def timed(*args, **kwargs):
+        begun = time.perf_counter()
+        write(*args, **kwargs)
+        writes.append((begun - start, time.perf_counter() - begun))
 
-            watcher = keras.callbacks.LambdaCallback(on_train_batch_end=look)
-            data = models.repeated(x, y)
-            model.fit(data, steps_per_epoch=10**9, shuffle=False, verbose=0, callbacks=[watcher])
-            title = f"{name}, {len(writes)} writes from {min(writes.values()):.1f} s on"
-            _print_sum(title, model, time.perf_counter() - start)
-            layerclock.remove(model)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Autosave, "_write", timed):
+        layerclock.instrument(model, save_to=Path(folder, "p.json"))
+        while (elapsed := time.perf_counter() - start) < seconds:
+            model.fit(models.repeated(x, y), steps_per_epoch=2000, shuffle=False, verbose=0)
+        share = sum(each for _, each in writes) / elapsed
+        print(
+            f"{len(writes)} writes from {writes[0][0]:.1f} s on take {share:.2%} of {elapsed:.0f} s"
+        )
+        layerclock.remove(model)
 
 
 PARTS = {each.__name__: each for each in (sums, shifts, memory, saving)}

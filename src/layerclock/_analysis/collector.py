@@ -87,8 +87,13 @@ class Collector:
             self.collect()
         return False
 
+    @property
+    def _batch(self) -> int:
+        """Records that hold no CUDA event can wait longer."""
+        return self.read_every * (1 if self.stream_names else 2)
+
     def is_due(self) -> bool:
-        return _core.position() - self.position >= self.read_every
+        return _core.position() - self.position >= self._batch
 
     def collect_if_due(self) -> None:
         """Call it between steps, so that the recorder does not fill up. It waits for no report."""
@@ -96,7 +101,7 @@ class Collector:
             _core.run_as_pause(lambda: _out_of_reach_of_signals(self._collect_unless_busy))
 
     def put_off(self) -> None:
-        self.urgent_at = _core.position() + 2 * self.read_every
+        self.urgent_at = _core.position() + 2 * self._batch
 
     def release_events(self) -> None:
         if self._has_gpus:
