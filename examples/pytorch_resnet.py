@@ -14,10 +14,9 @@ def main():
 
     layerclock.instrument(model)
     for _ in range(12):
-        with layerclock.step():  # optional: it adds the loss and the optimizer to the table
-            optimizer.zero_grad()
-            criterion(model(images), labels).backward()
-            optimizer.step()
+        optimizer.zero_grad()
+        criterion(model(images), labels).backward()
+        optimizer.step()
     print(layerclock.report(model).table(depth=2))
 
 

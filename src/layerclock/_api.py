@@ -108,15 +108,17 @@ def merge(profiles: Iterable[Profile] | Profile) -> Profile:
     shows in which layers and phases that replica is behind. Profiles can be sent with `pickle`.
 
     Under `torch.distributed`, every rank may instead call this with its own profile, and gets the
-    merged one.
+    merged one. A process that runs alone gets its own back.
     """
-    if isinstance(profiles, Profile) and "torch.distributed" in sys.modules:
+    if isinstance(profiles, Profile):
+        if "torch.distributed" not in sys.modules:
+            return profiles
         from layerclock._frameworks.torch import ranks
 
         return ranks.gather(profiles) or profiles
     workers = list(profiles) if isinstance(profiles, Iterable) else [None]
     given = [worker for worker in workers if isinstance(worker, Profile)]
-    if len(given) < len(workers) or isinstance(profiles, Profile):
+    if len(given) < len(workers):
         raise TypeError(
             "merge takes a list of profiles, one from layerclock.report on each worker."
         )

@@ -252,7 +252,8 @@ def test_merge_of_level_workers_and_of_bad_input():
     with pytest.raises(ValueError, match="no profiles"):
         layerclock.merge([])
     with pytest.raises(TypeError, match="list of profiles"):
-        layerclock.merge(worker())
+        layerclock.merge(["p.json"])
+    assert layerclock.merge(alone := worker()) is alone
     with pytest.raises(ValueError, match="has a layer 'b'"):
         layerclock.merge([worker(), profile_of({"forward a": 1})])
     with pytest.raises(ValueError, match="same mode"):

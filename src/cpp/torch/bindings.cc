@@ -53,9 +53,8 @@ void BindCursor(py::module_& module) {
 
 void BindTorch(py::module_& module) {
   py::class_<CallNode>(module, "CallNode")
-      .def(py::init([](py::handle attribution, Stamp stamp) {
-        return CallNode{attribution, stamp, {}};
-      }))
+      .def(py::init(
+          [](py::handle attribution, Stamp stamp) { return CallNode{attribution, stamp, {}}; }))
       .def_readwrite("output_shape", &CallNode::output_shape)
       .def("__len__", [](const CallNode& node) { return node.calls.size(); })
       .def("learn", &Learn);
@@ -69,13 +68,13 @@ void BindTorch(py::module_& module) {
            [](BackwardPass& pass, int64_t number, py::handle) { pass.BeforeNode(number); })
       .def("finish", &BackwardPass::Finish)
       .def("stop", &BackwardPass::Stop);
-  module.def("module_call",
-             [](py::object original, py::object call_method, py::str compiled, py::str children,
-                py::object tensor_type, py::object next_number, py::object raw_stream, py::object compiler_is_watching,
-                py::object call_unknown, py::object leave) {
-               return MakeModuleCall({original, call_method, compiled, children, tensor_type,
-                                      next_number, raw_stream, compiler_is_watching, call_unknown, leave});
-             });
+  module.def("module_call", [](py::object original, py::object call_method, py::str compiled,
+                               py::str children, py::object tensor_type, py::object next_number,
+                               py::object raw_stream, py::object compiler_is_watching,
+                               py::object call_unknown, py::object leave) {
+    return MakeModuleCall({original, call_method, compiled, children, tensor_type, next_number,
+                           raw_stream, compiler_is_watching, call_unknown, leave});
+  });
   module.def("forget_calls", [] { ++generation; });
   module.def("attach_node_observer", [](uintptr_t make) {
     node_observer = reinterpret_cast<MakeNodeObserver>(make)(BackwardPass::OnNode);

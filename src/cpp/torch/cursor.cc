@@ -85,9 +85,8 @@ const Cursor::Stretch& Cursor::StretchOf(int64_t number) const {
   size_t reach = 1;
   while (reach < stretches_.size() && stretches_.end()[-reach].first_number > number) reach *= 2;
   const auto from = stretches_.end() - std::min(reach, stretches_.size());
-  return std::upper_bound(from + 1, stretches_.end(), number, [](int64_t n, const Stretch& each) {
-    return n < each.first_number;
-  })[-1];
+  return std::upper_bound(from + 1, stretches_.end(), number,
+                          [](int64_t n, const Stretch& each) { return n < each.first_number; })[-1];
 }
 
 }  // namespace layerclock

@@ -31,10 +31,10 @@ bool IsUncompiled(const ModuleCalls& calls, PyObject* module) {
 
 PyObject* Run(const ModuleCalls& calls, PyObject* module, PyObject* args, PyObject* kwargs,
               bool is_uncompiled) {
-  const auto method = py::reinterpret_steal<py::object>(
-      is_uncompiled && !calls.call_method.is_none()
-          ? PyObject_GetAttr(module, calls.call_method.ptr())
-          : PyMethod_New(calls.original.ptr(), module));
+  const auto method =
+      py::reinterpret_steal<py::object>(is_uncompiled && !calls.call_method.is_none()
+                                            ? PyObject_GetAttr(module, calls.call_method.ptr())
+                                            : PyMethod_New(calls.original.ptr(), module));
   return method ? PyObject_Call(method.ptr(), args, kwargs) : nullptr;
 }
 
@@ -101,9 +101,9 @@ PyObject* LeaveInPython(const ModuleCalls& calls, PyObject* module, PyObject* ar
                         PyObject* output, py::handle frame, py::handle attribution) {
   PyObject *kind, *error, *traceback;
   PyErr_Fetch(&kind, &error, &traceback);
-  PyObject* left = PyObject_CallFunctionObjArgs(calls.leave.ptr(), module, args,
-                                                output ? output : Py_None, frame.ptr(),
-                                                attribution.ptr(), nullptr);
+  PyObject* left =
+      PyObject_CallFunctionObjArgs(calls.leave.ptr(), module, args, output ? output : Py_None,
+                                   frame.ptr(), attribution.ptr(), nullptr);
   if (left == nullptr) {
     for (PyObject* each : {kind, error, traceback, output}) Py_XDECREF(each);
     return nullptr;
@@ -139,7 +139,8 @@ PyObject* CallModule(PyObject* self, PyObject* const* arguments, Py_ssize_t) {
   return output;
 }
 
-PyMethodDef method{"call_module", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(CallModule)),
+PyMethodDef method{"call_module",
+                   reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(CallModule)),
                    METH_FASTCALL, nullptr};
 
 }  // namespace

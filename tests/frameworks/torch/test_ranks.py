@@ -1,6 +1,7 @@
 """Two real processes on gloo, under torchrun."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -59,12 +60,14 @@ dist.destroy_process_group()
 
 def torchrun(folder, script, *before):
     (folder / "job.py").write_text(script)
-    line = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    line = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     helpers = str(Path(__file__).parents[2] / "helpers")
     environment = os.environ | {"PYTHONPATH": helpers, "GLOO_SOCKET_IFNAME": "lo"}
     options = {"cwd": folder, "env": environment, "capture_output": True, "text": True}
     result = subprocess.run(
-        [*line, "--local-addr=127.0.0.1", *before, "job.py"], timeout=300, **options
+        [*line, f"--master-port={port}", *before, "job.py"], timeout=300, **options
     )
     assert result.returncode == 0, result.stderr
     return result.stdout

@@ -55,7 +55,7 @@ class OpTable(Printable):
             yield self._grid(shown, unit)
             yield plain(
                 f"Times are medians in {unit_name} a step, over {profile.step.count} steps under "
-                "TensorFlow's profiler. A pass leaves out the layers in it.",
+                "the framework's profiler. A pass leaves out the layers in it.",
                 "dim",
             )
         if hidden := len(passes) - len(shown):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -50,13 +49,13 @@ def gather_at_exit(profile: Profile, key: str, rank: Rank) -> Profile | None:
         if rank.number:
             store.set(keys[rank.number], json.dumps(schema.to_data(thinned(profile))))
             return None
-        with suppress(RuntimeError):
-            store.wait(keys[1:])
-        arrived = {
-            number: store.get(each) for number, each in enumerate(keys) if store.check([each])
-        }
-        others = {number: schema.from_data(json.loads(data)) for number, data in arrived.items()}
-        return merging.merge({0: profile, **others}, rank.world_size)
+        profiles = {0: profile}
+        for number in range(1, rank.world_size):
+            try:
+                profiles[number] = schema.from_data(json.loads(store.get(keys[number])))
+            except RuntimeError:  # it has died. The others have had their time by now.
+                store.set_timeout(timedelta(milliseconds=50))
+        return merging.merge(profiles, rank.world_size)
     except (RuntimeError, ValueError) as error:
         log.warning("layerclock: the ranks' profiles are not merged: %s", gist(error))
         return profile
