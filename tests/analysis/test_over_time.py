@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from made_up import Script
 from noisy_runs import WITH_SMALL_ROW, wandering
 
 from layerclock._analysis.buckets import Buckets
+from layerclock._analysis.change_points import ChangePoint
 from layerclock._model.records import Signal, run_tag
 
 
@@ -33,6 +35,18 @@ def test_a_shift_that_ends_is_two_and_the_report_tells_both():
         ("data", 400),
     ]
     assert "Slower from step" in str(profile) and "Faster from step" in str(profile)
+
+
+def test_a_row_that_is_slow_only_late_is_named_with_its_mean():
+    profile = wandering(0, 600, {"forward small": (100, 360, 600)})
+    assert profile["small"].forward.median < 0.01
+    assert re.search(r"small \(\w+\), at \d{3} ms on average", " ".join(str(profile).split()))
+
+
+def test_the_levels_of_a_change_end_at_its_neighbours():
+    first, second = ChangePoint(0, 80, 120), ChangePoint(0, 110, 120)
+    assert first.between([first, second]) == (0, 80, 110)
+    assert second.between([first, second]) == (80, 110, 120)
 
 
 def test_a_shift_of_everything_blames_no_row():

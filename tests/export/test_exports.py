@@ -119,6 +119,16 @@ def test_trace_has_a_track_for_each_replica_gpu_and_overlapping_thread(export):
     assert [t for _, t in tracks_of(export(".trace.json", script.profile()))] == ["CPU", "CPU #2"]
 
 
+def test_a_whisker_is_half_the_interquartile_range_however_skewed_the_times():
+    script = Script(["a"])
+    for step in range(41):
+        script.step({"forward a": 20 + 300 * (step > 25)})
+    ax = (figure := script.profile().plot()).axes[0]
+    (((low, _), (high, _)),) = ax.collections[0].get_segments()
+    assert high - low == pytest.approx(300)
+    matplotlib.pyplot.close(figure)
+
+
 def test_chart_is_sorted_and_stacked():
     ax, _ = (figure := profile_of(COSTS).plot()).axes
     labels = [label.get_text() for label in ax.get_yticklabels()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
@@ -32,6 +33,12 @@ class ChangePoint(NamedTuple):
     def size(self, series: Series) -> float:
         before, after = self.levels(series)
         return after - before
+
+    def between(self, others: Sequence[ChangePoint]) -> ChangePoint:
+        """With levels that end at the nearest other changes, and so hold no mix of two."""
+        start = max([self.start, *(each.at for each in others if each.at < self.at)])
+        stop = min([self.stop, *(each.at for each in others if each.at > self.at)])
+        return ChangePoint(start, self.at, stop)
 
 
 def _median(series: Series) -> float:

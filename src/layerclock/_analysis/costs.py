@@ -29,12 +29,18 @@ def share(weight: float, profile: Profile) -> float:
     return weight / (profile.step.total or 1)
 
 
-def spread(timing: Timing | None) -> float | None:
-    """Half the interquartile range over the median."""
-    if timing is None or len(timing.samples) < 4 or not timing.median:
+def half_iqr(timing: Timing | None) -> float | None:
+    """Half the interquartile range, in seconds."""
+    if timing is None or len(timing.samples) < 4:
         return None
     low, _, high = statistics.quantiles(timing.samples, method="inclusive")
-    return (high - low) / 2 / timing.median
+    return (high - low) / 2
+
+
+def spread(timing: Timing | None) -> float | None:
+    """Half the interquartile range over the median."""
+    seconds = half_iqr(timing)
+    return seconds / timing.median if timing and timing.median and seconds is not None else None
 
 
 def children_of(rows: Sequence[Row]) -> dict[str, list[Row]]:

@@ -122,13 +122,15 @@ class _Search:
         relative = logs - np.median(gauges, axis=0)
         points: list[ChangePoint] = []
         for series, other in ((relative, logs), (logs, relative)):
-            for point in change_points(series, self._shortest, _LEAST_CHANGE):
+            for found in change_points(series, self._shortest, _LEAST_CHANGE):
+                if any(abs(found.at - each.at) < self._shortest for each in points):
+                    continue
+                point = found.between(points)
                 size = point.size(series)
                 agrees = point.size(other) * np.sign(size) >= 0.8 * _LEAST_CHANGE
                 stands_out = abs(point.size(relative)) >= abs(point.size(logs)) / 2
-                is_new = all(abs(point.at - each.at) >= self._shortest for each in points)
-                points += [point] if agrees and stands_out and is_new else []
-        return points
+                points += [point] if abs(size) >= _LEAST_CHANGE and agrees and stands_out else []
+        return [point.between(points) for point in points]
 
     def _logs(self, seconds: Series) -> Series:
         return np.log(np.maximum(seconds, self._least / 10))

@@ -44,6 +44,10 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"
 
 
+def plus_minus(spread: float) -> str:
+    return f"±{spread:.0%}" if spread < 9.995 else f"±{spread:.0f}×"
+
+
 def percent(fraction: float) -> str:
     return f"{fraction:.0%}" if fraction >= 0.005 else "<1%"
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from layerclock._analysis.costs import half_iqr
 from layerclock._export.charts import drawing
 from layerclock._export.charts.over_time import COLOURS, OverTime, over_time
 from layerclock._export.tables import prose
@@ -41,8 +42,8 @@ def _draw(profile: Profile, lines: Sequence[Line], ax: Any, as_text: bool) -> No
         if line.is_remainder:  # its bar would dwarf the others
             together = duration(line.weight() / profile.step.count)
             ax.text(0, place, f" {together} together", va="center", color="#626c78")
-        elif line.spread:
-            ax.errorbar(end, place, xerr=end * line.spread, color=_INK, capsize=2, linewidth=1)
+        elif seconds := half_iqr(line.timing):
+            ax.errorbar(end, place, xerr=seconds / unit, color=_INK, capsize=2, linewidth=1)
 
     texts = [*prose.header(profile), *(_shortened(line.label) for line in lines)]
     (title, subtitle, *labels), style = drawing.lettering(texts, as_text)

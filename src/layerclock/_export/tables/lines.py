@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from layerclock._analysis.costs import Cost, children_of, counts_in, counts_of, share, spread
-from layerclock._export.text import counted, in_unit, percent
+from layerclock._export.text import counted, in_unit, percent, plus_minus
 from layerclock._model.profile import COLUMNS, Profile, Row, Timing
 from layerclock._model.records import PASSES, PHASES
 from layerclock._runtime.selection import positive_or_none
@@ -49,7 +49,7 @@ class Line:
     backward: Cost | None = None
     undivided: Cost | None = None  # time that belongs to neither pass
     host: Cost | None = None  # on a GPU, the time that the host took to queue all of it
-    spread: float | None = None
+    timing: Timing | None = None  # of all of it, for its spread
     branches: str = ""  # the lines of the tree to its left
     note: str | None = None
     is_remainder: bool = False
@@ -82,7 +82,7 @@ def cells_of(lines: Sequence[Line], profile: Profile, unit: float) -> dict[str, 
         columns[str(COLUMNS[name].heading)] = column(counts, "{:,}".format)
     if profile.step_host:
         columns["Host"] = times("host")
-    columns["Spread"] = column((line.spread for line in lines), "±{:.0%}".format, "")
+    columns["Spread"] = column((spread(line.timing) for line in lines), plus_minus, "")
     shares = (share(line.weight(), profile) or None for line in lines)
     return columns | {"Share": column(shares, percent, "")}
 
@@ -100,7 +100,7 @@ def line_of(row: Row, label: str, own: bool) -> Line:
         row.type,
         *costs,
         host=Cost.of(host),
-        spread=spread(both),
+        timing=both,
         note=row.note,
         counts=counts_of(row),
     )
@@ -177,15 +177,15 @@ def rest_lines(profile: Profile, view: View) -> list[Line]:
     outside = [Cost.of(profile._outside.get(each)) for each in PASSES]
     if any(outside):
         forward, backward = outside
-        width = spread(profile._outside.get(None))
-        line = Line("outside layers", "", forward, backward, host=host(None), spread=width)
+        both = profile._outside.get(None)
+        line = Line("outside layers", "", forward, backward, host=host(None), timing=both)
         lines.append(replace(line, counts=counts_of(profile, children_of(profile.layers)[""])))
     lines += [
         Line(
             phase + _how_many_steps(timing, profile),
             undivided=Cost.of(timing),
             host=host(phase),
-            spread=spread(timing),
+            timing=timing,
         )
         for phase in PHASES
         if phase not in PASSES and (timing := profile._outside.get(phase))

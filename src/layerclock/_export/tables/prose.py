@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from layerclock._analysis.costs import spread
-from layerclock._export.text import counted, dimensions, duration, printable
+from layerclock._export.text import counted, dimensions, duration, plus_minus, printable
 from layerclock._model.profile import Profile, Row
 from layerclock._model.records import PASSES
 
@@ -50,7 +50,8 @@ def step_kind(profile: Profile) -> str | None:
 def row_sentence(row: Row) -> str:
     """One row on its own."""
     times = [
-        f"{each} {duration(timing.median)}" + (f" ±{wide:.0%}" if (wide := spread(timing)) else "")
+        f"{each} {duration(timing.median)}"
+        + (f" {plus_minus(wide)}" if (wide := spread(timing)) else "")
         for each in PASSES
         if (timing := getattr(row, each))
     ]

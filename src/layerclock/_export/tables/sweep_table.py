@@ -12,7 +12,7 @@ from rich.text import Text
 from layerclock._analysis.costs import spread
 from layerclock._export.tables.printing import Printable, new_grid
 from layerclock._export.tables.prose import EXECUTION_NAMES
-from layerclock._export.text import dimensions, in_unit, plain, unit_for
+from layerclock._export.text import dimensions, in_unit, plain, plus_minus, unit_for
 from layerclock._model.sweep import Point, Sweep
 
 
@@ -73,7 +73,7 @@ class SweepTable(Printable):
             cells = [*map(label, point.values.values())]
             cells += ["-" if seconds is None else in_unit(seconds, unit) for seconds in times]
             width = spread(point.row._both) if point.row else None
-            cells.append("" if width is None else f"±{width:.0%}")
+            cells.append("" if width is None else plus_minus(width))
             cells.append(f"{point.row.params:,}" if point.row else "")
             marks = ["failed" * bool(point.error), "noisy" * point.noisy]
             marks.append(f"[{notes.index(note) + 1}]" if (note := _note(point)) else "")

@@ -23,6 +23,7 @@ _DATA_STALLS = (
 )
 _BETWEEN_BATCHES = "That is the trainer's own work, such as starting each epoch's iterator."
 _WORTH_A_REMEDY = 0.2  # of the run
+_SKEWED = 1.5  # the mean over the median
 
 
 def verdict(profile: Profile) -> str | None:
@@ -57,9 +58,10 @@ def _described(cause: Cause, profile: Profile) -> str:
     if timing and not cause.stalled:
         in_all = timing.count == profile.step.count
         where = "of the step" if in_all else "of all steps' time"
-        return (
-            f"{name}, at {duration(timing.median)}, {percent(share(timing.total, profile))} {where}"
-        )
+        time = duration(timing.median)
+        if not 1 / _SKEWED < timing.mean / (timing.median or 1) < _SKEWED:
+            time = f"{duration(timing.mean)} on average"  # which is what the share is of
+        return f"{name}, at {time}, {percent(share(timing.total, profile))} {where}"
     if not run:
         return f"{name}, at {duration(cause.seconds / profile.step.count)} a step"
     if cause.part == "compiling":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
@@ -82,3 +82,17 @@ class Fit:
             self._merged = ranks.gather(self._watch.profile) if with_all_ranks else None
         if prints:
             self._watch.show(self._merged)
+
+
+class FitCallback:
+    """The arguments and the result of a trainer's callback."""
+
+    def __init__(
+        self, *, every: int = 1, depth: int | None = None, only: str | Iterable[str] | None = None
+    ) -> None:
+        self._fit = Fit(Selection.parse(every, depth, only))
+
+    @property
+    def profile(self) -> Profile | None:
+        """What has been timed so far, and at the end that of all ranks. None before a step."""
+        return self._fit.profile

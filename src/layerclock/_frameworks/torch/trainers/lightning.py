@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
 from layerclock._errors import optional_import
-from layerclock._frameworks.torch.trainers.fit import Fit
-from layerclock._model.profile import Profile
-from layerclock._runtime.selection import Selection
+from layerclock._frameworks.torch.trainers.fit import FitCallback
 
 # It has two names. A trainer takes only the callbacks of its own.
 _NAMES: list[str] = [
@@ -20,7 +17,7 @@ _DEFAULT = "lightning.pytorch" if find_spec("lightning") else "pytorch_lightning
 _BASES = [optional_import(name, "This callback").Callback for name in _NAMES or [_DEFAULT]]
 
 
-class Callback(*_BASES):  # type: ignore[misc]
+class Callback(FitCallback, *_BASES):  # type: ignore[misc]
     """Time one `fit`, log each epoch's times to the trainer's loggers, and print the table.
 
     Args:
@@ -28,16 +25,6 @@ class Callback(*_BASES):  # type: ignore[misc]
         depth: As for `layerclock.instrument`.
         only: As for `layerclock.instrument`.
     """
-
-    def __init__(
-        self, *, every: int = 1, depth: int | None = None, only: str | Iterable[str] | None = None
-    ) -> None:
-        self._fit = Fit(Selection.parse(every, depth, only))
-
-    @property
-    def profile(self) -> Profile | None:
-        """What has been timed so far, and at the end that of all ranks. None before a step."""
-        return self._fit.profile
 
     def on_train_start(self, trainer: Any, model: Any) -> None:
         self._fit.start(model)

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 from layerclock._errors import optional_import
-from layerclock._frameworks.torch.trainers.fit import Fit
-from layerclock._model.profile import Profile
-from layerclock._runtime.selection import Selection
+from layerclock._frameworks.torch.trainers.fit import FitCallback
 
 _TRANSFORMERS = optional_import("transformers", "This callback")
 
 
-class Callback(_TRANSFORMERS.TrainerCallback):  # type: ignore[misc, name-defined]
+class Callback(FitCallback, _TRANSFORMERS.TrainerCallback):  # type: ignore[misc, name-defined]
     """Time one `train`, log each epoch's times through the `Trainer`, and print the table.
 
     Args:
@@ -22,16 +19,6 @@ class Callback(_TRANSFORMERS.TrainerCallback):  # type: ignore[misc, name-define
         depth: As for `layerclock.instrument`.
         only: As for `layerclock.instrument`.
     """
-
-    def __init__(
-        self, *, every: int = 1, depth: int | None = None, only: str | Iterable[str] | None = None
-    ) -> None:
-        self._fit = Fit(Selection.parse(every, depth, only))
-
-    @property
-    def profile(self) -> Profile | None:
-        """What has been timed so far, and at the end that of all ranks. None before a step."""
-        return self._fit.profile
 
     def on_train_begin(self, *_: Any, model: Any = None, **__: Any) -> None:
         self._fit.start(model)
