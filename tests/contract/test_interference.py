@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import random
 import signal
@@ -15,6 +16,7 @@ from observing import PATHS, counts, nested, steps_in, trained
 import layerclock
 from layerclock import _locks, region
 from layerclock._analysis.collector import collector
+from layerclock._runtime.registry import Registry
 
 
 @pytest.mark.filterwarnings(
@@ -53,6 +55,18 @@ def test_ctrl_c_cannot_strike_while_steps_are_added_up(eager, monkeypatch):
     eager.train(model)
     assert steps_in(model) == 6
     assert threads and threading.get_ident() not in threads
+
+
+def test_a_model_is_freed_while_another_thread_holds_the_registry(eager):
+    models = [layerclock.instrument(eager.build(nested()))]
+    (registry,) = (each for each in Registry.instances if id(models[0]) in each)
+    session = registry[id(models[0])]
+    with registry._lock:
+        thread = threading.Thread(target=lambda: (models.clear(), gc.collect()), daemon=True)
+        thread.start()
+        thread.join(30)
+        assert (thread.is_alive(), session.stopped, len(registry)) == (False, True, 0)
+    layerclock.remove(trained(eager, nested()))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")

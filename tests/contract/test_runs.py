@@ -34,7 +34,14 @@ def test_inference_between_training_steps_is_validation(eager):
 
 
 def test_a_garbage_collection_in_a_layer_is_its_own_part(eager):
+    class Cycle:
+        def __del__(self):
+            time.sleep(0.001)  # a very short collection stays in its layer
+
     def collect(x):
+        cycle = Cycle()
+        cycle.itself = cycle
+        del cycle
         gc.collect(1)
         return x
 

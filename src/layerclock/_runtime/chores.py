@@ -21,14 +21,22 @@ class Chore:
         self.due = 0.0
 
     def run(self) -> None:
-        if self._lock.acquire(blocking=False):  # else another thread is at it
-            start = monotonic()
-            try:
-                self._work()
-            finally:
-                end = monotonic()
-                self.due = end + max(self._seconds, (end - start) / self._share)
+        try:  # Ctrl-C may strike after any call, and must not leave the lock held
+            if self._lock.acquire(blocking=False):
+                self._run()
+        finally:
+            try:  # noqa: SIM105
                 self._lock.release()
+            except RuntimeError:  # another thread is at it
+                pass
+
+    def _run(self) -> None:
+        start = monotonic()
+        try:
+            self._work()
+        finally:
+            end = monotonic()
+            self.due = end + max(self._seconds, (end - start) / self._share)
 
 
 class Chores:

@@ -43,7 +43,7 @@ class Registry(dict[int, AnySession]):
             if previous := self.get(key):
                 previous.stop()
             else:
-                self._finalizers[key] = weakref.finalize(model, self.remove, key)
+                self._finalizers[key] = weakref.finalize(model, self._forget, key)
                 self._finalizers[key].atexit = False
             self[key] = session
             self.changes += 1
@@ -61,7 +61,9 @@ class Registry(dict[int, AnySession]):
         key = id(session.model())
         with self._lock:
             members = session.tree.members()
-            shared = [k for k, other in self.items() if any(map(other.tree.node_of, members))]
+            shared = [
+                k for k, other in self.copy().items() if any(map(other.tree.node_of, members))
+            ]
             aside = {each: self.pop(each) for each in shared}
             self[key] = session
             self.own_runs += 1
@@ -106,6 +108,18 @@ class Registry(dict[int, AnySession]):
     def last_called(self, model: weakref.ref[Any] | None) -> AnySession | None:
         """Who gets a region outside any step: the model called last, or else the newest."""
         return (self.get(id(model())) if model else None) or next(reversed(self.values()), None)
+
+    def _forget(self, model_id: int) -> None:
+        """A model may be freed in any thread and under any lock, so this must not wait."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self.remove(model_id)
+            finally:
+                self._lock.release()
+        elif session := self.pop(model_id, None):  # the hooks go with the next model that does
+            self._finalizers.pop(model_id, None)
+            session.stop()
+            self.changes += 1
 
     def _end(self, session: AnySession) -> None:
         session.stop()
