@@ -16,7 +16,7 @@ from torch_training import Trainer
 import layerclock
 
 LEAST_ATTRIBUTED = 0.95
-SECONDS, LEAST_ROUNDS = 40, 7
+SECONDS, LEAST_ROUNDS = 90, 5
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BATCH = (256, 3, 224, 224) if DEVICE == "cuda" else (9, 3, 64, 64)
 
@@ -44,19 +44,21 @@ def trainer_of(build):
 
 
 def overhead(build, steps, **settings):
-    """A turn is long enough to include reading the records."""
-    trainer, contenders = (
-        trainer_of(build),
-        ["untouched", "control", "layerclock", "torch.profiler"],
-    )
-    shuffler, rounds, end = random.Random(0), [], time.perf_counter() + SECONDS
-    while len(rounds) < LEAST_ROUNDS or time.perf_counter() < end:
-        order = shuffler.sample(contenders, len(contenders))
-        rounds.append({each: trainer.seconds(each, steps, 2, **settings) for each in order})
-    untouched = statistics.median(r["untouched"] for r in rounds)
-    print(f"{build.__name__} {settings or ''}: an untouched step takes {untouched * 1e3:.1f} ms")
-    for each in contenders[1:]:
-        print(f"  {each:15}{statistics.median(r[each] / r['untouched'] for r in rounds):.3f}")
+    """A turn is long enough to include reading the records.
+
+    The profiler has rounds of its own, as freeing its events slows whoever comes next.
+    """
+    trainer, shuffler = trainer_of(build), random.Random(0)
+    print(build.__name__, settings or "")
+    for contenders, seconds in ((["control", "layerclock"], SECONDS), (["torch.profiler"], 0)):
+        rounds, end = [], time.perf_counter() + seconds
+        while len(rounds) < LEAST_ROUNDS or time.perf_counter() < end:
+            order = shuffler.sample(["untouched", *contenders], len(contenders) + 1)
+            rounds.append({each: trainer.seconds(each, steps, 2, **settings) for each in order})
+        step = statistics.median(r["untouched"] for r in rounds)
+        for each in contenders:
+            ratio = statistics.median(r[each] / r["untouched"] for r in rounds)
+            print(f"  {each:15}{ratio:.3f} of {step * 1e3:.1f} ms, in {len(rounds)} rounds")
 
 
 def backward_seconds(trainer):

@@ -141,6 +141,8 @@ class TorchTracker(ThreadTracker):
 
     @guarded
     def saw_output(self, module: Any, output: Any, args: Any) -> None:
+        if not self._placed[0]:  # as in an untimed step
+            return
         is_input = bool(args) and output is args[0] and getattr(output, "requires_grad", False)
         note_output(self.positions, module, tensors.output_shape_of(output), is_input)
         if (at := self._cursor.attribution()) and at.caller and at.caller.layer() is module:
