@@ -1,4 +1,4 @@
-"""What `compare --fail-above 10%` catches, and how often it cries wolf. About 15 minutes.
+"""What `compare --fail-above 10%` catches, and how often it cries wolf. About 20 minutes.
 
 Usage: python benchmarks/gate.py [FOLDER]. Runs that FOLDER already holds are not made again.
 Each run is a process of its own. Run this on a quiet machine.
@@ -155,11 +155,12 @@ def main(folder):
         name: [layerclock.load(folder / f"{name}-{number}.json") for number in range(RUNS)]
         for name in SETUPS
     }
+    pairs = list(itertools.permutations(range(RUNS), 2))
+    draws = [random.Random(seed).sample(range(RUNS), 6) for seed in range(200)]
     print("| Change | One run a side: fails / undecided | Three runs a side |\n| --- | --- | --- |")
     for title, (before, after) in CASES.items():
         cells = []
-        for size in (1, 3):
-            orders = [random.Random(seed).sample(range(RUNS), 2 * size) for seed in range(200)]
+        for size, orders in ((1, pairs), (3, draws)):
             counts = Counter(
                 outcome([runs[before][i] for i in x[:size]], [runs[after][i] for i in x[size:]])
                 for x in orders

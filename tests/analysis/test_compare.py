@@ -93,6 +93,15 @@ def test_several_runs_show_how_far_runs_lie_apart():
 
     assert layerclock.compare(runs(20), runs(28))["a"].verdict == "slower"
     assert layerclock.compare(runs(20, 20, 30), runs(28, 28, 20))["a"].within_noise
+    assert layerclock.compare(runs(18, 20, 23), runs(24.5, 28, 28))["a"].within_noise
+    assert layerclock.compare(runs(20, 20, 21), runs(27, 28, 28))["a"].verdict == "slower"
+
+
+def test_a_busy_machine_may_take_a_time_slice_from_one_small_part():
+    costs = COSTS | {"optimizer": 0.1}
+    before, sliced = run(costs), costs | {"optimizer": 3.3}
+    assert layerclock.compare(before, run(sliced)).phases["optimizer"].verdict == "slower"
+    assert layerclock.compare(before, run(sliced, machine=BUSY)).regressions() == []
 
 
 @pytest.mark.parametrize("seed", range(5))

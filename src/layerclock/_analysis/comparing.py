@@ -23,6 +23,7 @@ _LEAST_SECONDS = 100e-6
 _LEAST_RATIO_WITHOUT_EVIDENCE = 1.2
 _SCATTER = 4  # times the typical difference between the rows' changes
 _MOST_SCATTER = 1.4
+_TIME_SLICE = 0.006  # a busy machine may take the core away in the same part of every step
 _SAME_BATCH_SIZE = 1.05  # an epoch's last batch lowers the mean
 
 
@@ -83,7 +84,8 @@ def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comp
     is_alike = len({run.step_kind for runs in kept for run in runs}) == 1
     measured = before.measured(), after.measured()
     least = 1.0 if all(measured) else _LEAST_RATIO_WITHOUT_EVIDENCE
-    in_step = partial(judge.change, floor=floor, ratio=max(least, scatter))
+    exposed = min(_TIME_SLICE * max(before.scale, after.scale), before.step.value)
+    in_step = partial(judge.change, floor=floor, ratio=max(least, scatter), whole=exposed)
     # Python's own time, which `other` gauges, can double from one run to the next.
     dispatch = min(each.value if (each := side.phase("other")) else 0.0 for side in (before, after))
     in_python = partial(in_step, floor=max(floor, dispatch))

@@ -15,6 +15,7 @@ _ERRORS = 2.1
 # Two runs differ by more than their number of steps explains, and the more so the more their steps
 # differ. So a range reaches the quartiles, within these bounds.
 _LEAST_WIDTH, _MOST_WIDTH = 0.025, 0.15
+_REACH_OF_FEW = 2
 
 
 class Estimate(NamedTuple):
@@ -46,11 +47,13 @@ def pooled(runs: Sequence[Estimate]) -> Estimate:
     """More runs narrow the range of each, and show how far runs really lie apart."""
     values = [each.value for each in runs]
     value, low, high = np.median(runs, axis=0).tolist()
-    lowest, highest = _range_of_median(values)
+    # Three runs all lie above three others once in 20, so a few reach beyond their extremes.
+    reach = 1 + _REACH_OF_FEW / len(runs)
+    lowest, highest = (value + (each - value) * reach for each in _range_of_median(values))
     root, least = math.sqrt(len(runs)), around(value, _LEAST_WIDTH)
     return Estimate(
         value,
-        min(lowest, least.low, value - (value - low) / root),
+        min(max(lowest, 0.0), least.low, value - (value - low) / root),
         max(highest, least.high, value + (high - value) / root),
     )
 
