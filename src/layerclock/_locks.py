@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 _all: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -13,6 +14,19 @@ _all: weakref.WeakSet[Any] = weakref.WeakSet()
 def new_lock() -> threading.RLock:
     _all.add(lock := threading.RLock())
     return lock
+
+
+def run_if_free(lock: threading.RLock, work: Callable[[], object]) -> bool:
+    """Do the work under the lock, and return True, unless another thread holds it."""
+    try:  # Ctrl-C may strike after any call, and must not leave the lock held
+        if is_free := lock.acquire(blocking=False):
+            work()
+        return is_free
+    finally:
+        try:  # noqa: SIM105
+            lock.release()
+        except RuntimeError:  # it is the other thread's
+            pass
 
 
 def _free_all() -> None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from layerclock import _core
 from layerclock._analysis.machine import Monitor
 from layerclock._analysis.pauses import Pauses
-from layerclock._locks import new_lock
+from layerclock._locks import new_lock, run_if_free
 
 if TYPE_CHECKING:
     from layerclock._analysis.journal import Journal
@@ -108,11 +108,7 @@ class Collector:
             _core.release_events()
 
     def _collect_unless_busy(self) -> None:
-        if self.lock.acquire(blocking=False):
-            try:
-                self._collect()
-            finally:
-                self.lock.release()
+        run_if_free(self.lock, self._collect)
 
     def _after_fork(self) -> None:
         """The child will never see the end of a record that a thread or a GPU was still to give."""

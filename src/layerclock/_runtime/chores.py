@@ -9,7 +9,7 @@ from time import monotonic
 
 from layerclock import _core
 from layerclock._analysis.collector import collector
-from layerclock._locks import new_lock
+from layerclock._locks import new_lock, run_if_free
 
 
 class Chore:
@@ -21,14 +21,7 @@ class Chore:
         self.due = 0.0
 
     def run(self) -> None:
-        try:  # Ctrl-C may strike after any call, and must not leave the lock held
-            if self._lock.acquire(blocking=False):
-                self._run()
-        finally:
-            try:  # noqa: SIM105
-                self._lock.release()
-            except RuntimeError:  # another thread is at it
-                pass
+        run_if_free(self._lock, self._run)
 
     def _run(self) -> None:
         start = monotonic()

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, ParamSpec, TypeVar
 from layerclock import _core
 from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError, log, unsupported_versions
-from layerclock._locks import new_lock
+from layerclock._locks import new_lock, run_if_free
 from layerclock._runtime.session import Session
 
 AnySession = TypeVar("AnySession", bound=Session)
@@ -61,9 +61,7 @@ class Registry(dict[int, AnySession]):
         key = id(session.model())
         with self._lock:
             members = session.tree.members()
-            shared = [
-                k for k, other in self.copy().items() if any(map(other.tree.node_of, members))
-            ]
+            shared = [k for k, other in list(self.items()) if any(map(other.tree.node_of, members))]
             aside = {each: self.pop(each) for each in shared}
             self[key] = session
             self.own_runs += 1
@@ -111,12 +109,9 @@ class Registry(dict[int, AnySession]):
 
     def _forget(self, model_id: int) -> None:
         """A model may be freed in any thread and under any lock, so this must not wait."""
-        if self._lock.acquire(blocking=False):
-            try:
-                self.remove(model_id)
-            finally:
-                self._lock.release()
-        elif session := self.pop(model_id, None):  # the hooks go with the next model that does
+        if run_if_free(self._lock, lambda: self.remove(model_id)):
+            return
+        if session := self.pop(model_id, None):  # the hooks go with the next model that does
             self._finalizers.pop(model_id, None)
             session.stop()
             self.changes += 1
