@@ -32,6 +32,7 @@ def instrument(
     every: int = 1,
     depth: int | None = None,
     only: str | Iterable[str] | None = None,
+    fused: bool | None = None,
     save_to: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Start timing the layers of `model`, and return that same model.
@@ -44,11 +45,14 @@ def instrument(
         every: Time one step in this many. The others run untouched.
         depth: Time layers down to this level of nesting; 1 is the model's own layers.
         only: Time just the layers whose path, such as "block/conv", matches a glob pattern.
+        fused: For compiled steps. True times the program exactly as the compiler fused it, and
+            False keeps the layers apart. None is fused, unless that would hide one layer's
+            convolution or product in another's kernel.
         save_to: Keep the profile in this file, such as "profile.json", while training runs.
     """
     path = None if save_to is None else autosave.checked_path(save_to)
     framework = framework_for(model)
-    session = framework.instrument(model, Selection.parse(every, depth, only))
+    session = framework.instrument(model, Selection.parse(every, depth, only, fused))
     autosave.close_stopped()
     if path is not None:
         autosave.start(session, rank_files.path_for(path, framework.rank()))
@@ -131,7 +135,7 @@ class profiling:
     """Time `model` within a `with` block, print the table, and remove the instrumentation.
 
     That includes any from before the block, with what it had recorded.
-    `every`, `depth` and `only` are as for `instrument`. The result stays in `.profile`.
+    `every`, `depth`, `only` and `fused` are as for `instrument`. The result stays in `.profile`.
     """
 
     def __init__(
@@ -141,9 +145,10 @@ class profiling:
         every: int = 1,
         depth: int | None = None,
         only: str | Iterable[str] | None = None,
+        fused: bool | None = None,
     ) -> None:
         self._model = model
-        self._watch = Watch(Selection.parse(every, depth, only))
+        self._watch = Watch(Selection.parse(every, depth, only, fused))
 
     @property
     def profile(self) -> Profile | None:

@@ -10,7 +10,7 @@ import layerclock
 from layerclock import _core
 
 ADDED = """\
-    flops: int | None = field(default=None, metadata=_column(heading="FLOPs", since=4))
+    flops: int | None = field(default=None, metadata=_column(heading="FLOPs", since=99))
 """
 CHECK = """
 import dataclasses, sys
@@ -23,7 +23,7 @@ assert "FLOPs" not in str(profile)
 profile = dataclasses.replace(profile, layers=(dataclasses.replace(profile["a"], flops=4321),))
 assert "FLOPs" in str(profile) and "4,321" in str(profile)
 assert profile.to_dataframe()["flops"].tolist() == [4321]
-for name, text in (("p.html", "4,321"), ("p.csv", "4321"), ("p.json", '"version":4')):
+for name, text in (("p.html", "4,321"), ("p.csv", "4321"), ("p.json", '"version":99')):
     profile.save(name)
     assert text in open(name, encoding="utf-8").read(), name
 assert layerclock.load("p.json")["a"].flops == 4321

@@ -37,11 +37,12 @@ int32_t Checked(int32_t stream) {
   return stream;
 }
 
-void Write(const std::vector<int32_t>& triples, int32_t thread_id, int32_t stream) {
+void Write(const std::vector<int32_t>& triples, int32_t thread_id, int32_t stream,
+           int16_t execution) {
   if (triples.size() % kStampSize != 0) {
     throw py::value_error("stamps must be whole (channel, code, tag) triples");
   }
-  const Stamps stamps{triples.data(), triples.size() / kStampSize, thread_id, kEager};
+  const Stamps stamps{triples.data(), triples.size() / kStampSize, thread_id, Execution{execution}};
   if (stream == 0) {
     ProcessRecorder().Write(stamps);
   } else {
@@ -117,7 +118,8 @@ PYBIND11_MODULE(_core, module) {
   module.attr("UNREACHABLE_STREAM") = DeviceClock::kUnreachableStream;
   module.attr("WARM_UP_CODE") = kWarmUpCode;
   module.attr("API_ADDRESS") = reinterpret_cast<uintptr_t>(&kApi);
-  module.def("write", &Write, py::arg("stamps"), py::arg("thread_id"), py::arg("stream") = 0);
+  module.def("write", &Write, py::arg("stamps"), py::arg("thread_id"), py::arg("stream") = 0,
+             py::arg("execution") = int16_t{kEager});
   module.def("read", [](uint64_t start) { return ToPython(Read(start, /*harvest=*/false)); });
   module.def("harvest", &Harvest);
   module.def("repeat_if_interrupted", &RepeatIfInterrupted);

@@ -11,7 +11,7 @@ namespace layerclock {
 
 // Who wrote a record, and so how the step was really executed. In the order of `Execution` in
 // `_model/records.py`.
-enum Execution : int16_t { kEager = 0, kGraph = 1, kXla = 2, kFhe = 3 };
+enum Execution : int16_t { kEager = 0, kGraph = 1, kXla = 2, kFhe = 3, kInductor = 4 };
 
 // A marker holds one or more stamps, each a (channel, code, tag) triple. The recorder does not
 // interpret them; `_model/records.py` does.

@@ -201,8 +201,11 @@ def _drift(
 def _unlike(before: Sequence[Profile], after: Sequence[Profile], per_sample: bool) -> Iterator[str]:
     facts = {
         fact.replace("_", " "): [{str(getattr(x, fact)) for x in runs} for runs in (before, after)]
-        for fact in ("device", "mode", "execution", "batch_shape", "step_kind")
+        for fact in ("device", "mode", "batch_shape", "step_kind")
     }
+    facts["execution"] = [
+        {x.execution + " (fused)" * x.fused for x in runs} for runs in (before, after)
+    ]
     facts["processor"] = [conditions.processors(runs) for runs in (before, after)]
     for name, (old, new) in facts.items():
         if old and new and len(old | new) > 1:

@@ -8,21 +8,32 @@ from typing import Any, NamedTuple
 
 from layerclock._model.profile import COLUMNS, Profile, Row, Timing
 
+_MOST_ESTIMATED = 0.05  # of a figure that still counts as measured
+
 
 class Cost(NamedTuple):
     """`median` is of the steps in which it ran, and `weight` is the total of all."""
 
     median: float
     weight: float
+    estimated: float = 0.0  # of `weight`
+
+    @property
+    def is_estimate(self) -> bool:
+        return self.estimated > _MOST_ESTIMATED * self.weight
 
     @classmethod
     def of(cls, timing: Timing | None) -> Cost | None:
-        return cls(timing.median, timing.total) if timing else None
+        return cls(timing.median, timing.total, timing._estimated) if timing else None
 
     @classmethod
     def sum(cls, costs: Iterable[Cost | None]) -> Cost | None:
         present = [cost for cost in costs if cost]
         return cls(*map(sum, zip(*present, strict=True))) if present else None
+
+
+def is_estimate(timing: Timing | None) -> bool:
+    return bool((cost := Cost.of(timing)) and cost.is_estimate)
 
 
 def share(weight: float, profile: Profile) -> float:

@@ -20,7 +20,7 @@ from layerclock._analysis.steps import Step
 from layerclock._analysis.timeline import Timeline
 from layerclock._analysis.totals import StepPattern, StepPatterns, Totals
 from layerclock._analysis.wall_clock import Gap, WallClock
-from layerclock._model.records import Execution, Fault, Mode
+from layerclock._model.records import COMPILED, Execution, Fault, Mode
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class Series:
     lone_first: Kind | None = None  # its kind, if no other step is of that
 
     def __post_init__(self) -> None:
-        self.timeline = Timeline(self.execution in ("graph", "xla"), self.on_gpu)
+        self.timeline = Timeline(self.execution in COMPILED, self.on_gpu)
 
     @property
     def shown(self) -> Totals:

@@ -6,6 +6,7 @@ from layerclock._analysis.history import Series
 from layerclock._analysis.kinds import GAP_FIGURES, Kind
 from layerclock._analysis.shifts import Places, name_of, shifts_in
 from layerclock._analysis.timeline import CURVES
+from layerclock._model.records import COMPILED
 from layerclock._model.run import Curve, Machine, Run, Shift, Spent, Stall, Stalled, StepKind
 
 _MOST_SHIFTS = 50
@@ -45,7 +46,7 @@ def run_of(
         steps=timeline.steps,
         warm_up_steps=series.warm_up.steps,
         batch_size=timeline.samples / known if is_known else batch_size,
-        compilations=series.warm_up.steps if series.execution in ("graph", "xla") else 0,
+        compilations=series.warm_up.steps if series.execution in COMPILED else 0,
         kinds=tuple(_kind(each, places, each is series.lone_first) for each in timeline.kinds),
         stalled=tuple(sorted(stalled, key=lambda each: each.seconds, reverse=True)),
         curve_steps=tuple(firsts.tolist()),

@@ -15,7 +15,7 @@ from layerclock._analysis.overhead import Overhead
 from layerclock._analysis.run_summary import run_of, shifts_of, stalls_of
 from layerclock._analysis.shifts import Place, Places
 from layerclock._analysis.spans import nested_spans
-from layerclock._analysis.totals import LEAD, Figure, Totals
+from layerclock._analysis.totals import LEAD, UNOWNED, Figure, Totals
 from layerclock._errors import LayerclockError
 from layerclock._model.profile import COLUMNS, Column, Event, Phases, Profile, Row, Timing
 from layerclock._model.records import MODES, PHASES, REGION, Clock, Mode, OutputShape
@@ -74,14 +74,14 @@ def take_snapshot(
             return None
         history.finish(series)
         totals, overhead = series.shown, overhead_of(series)
-        timings = totals.statistics.timings()
+        timings = totals.timings()
 
         def device_of(stream: int) -> str:
             return collector.stream_names.get(stream, "GPU") if stream and series.on_gpu else device
 
         paths = {layer.number: layer.path for layer in layers}
         rows = [
-            _row(layer, series, timings)
+            _row(layer, series, timings, paths)
             for layer in _execution_order(layers, totals)
             if layer.number in totals.first_seen or not (layer.removed or layer.type == REGION)
         ]
@@ -129,6 +129,8 @@ def take_snapshot(
             _only_warmup=not series.timed.steps,
             _steps_are_calls=series.of_calls,
             _steps_are_loops=series.of_loops,
+            fused=totals.fused,
+            _unowned=timings.get(UNOWNED),
             shifts=shifts_of(series, places),
             stalls=stalls_of(series, places),
             _run=run_of(series, places, history.evidence.machine(), batch_size),
@@ -186,7 +188,9 @@ def _execution_order(layers: Sequence[LayerFacts], totals: Totals) -> Iterator[L
     return below(None)
 
 
-def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) -> Row:
+def _row(
+    layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing], paths: Mapping[int, str]
+) -> Row:
     on_gpu = series.on_gpu and layer.number in series.shown.gpu_layers
 
     def timing(column: Column) -> Timing | None:
@@ -196,6 +200,7 @@ def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) ->
     times: dict[str, Any] = {name: timing(c) for name, c in COLUMNS.items() if not c.heading}
     forward, backward = times["forward"], times["backward"]
     calls = series.shown.calls[layer.number]
+    neighbours = sorted(series.shown.neighbours.get(layer.number, set()) & paths.keys())
     return Row(
         name=layer.name,
         path=layer.path,
@@ -206,5 +211,6 @@ def _row(layer: LayerFacts, series: Series, timings: Mapping[Figure, Timing]) ->
         calls=calls / forward.count if forward else 0.0,
         clock=_clock(on_gpu if forward else series.on_gpu),
         note=row_note(layer, series, bool(forward), bool(backward)),
+        fused_with=tuple(paths[each] for each in neighbours),
         **times,
     )

@@ -14,6 +14,7 @@ import numpy as np
 from layerclock._analysis.dropped import Dropped
 from layerclock._analysis.intervals import Intervals, Records, join, placed, select
 from layerclock._analysis.pauses import Pauses
+from layerclock._analysis.shared_kernels import back_dated
 from layerclock._model.records import Mode, Signal, read_run_tag
 
 # A call of the model waits for its backward pass only while the waiting calls stay within these.
@@ -156,6 +157,7 @@ class StepCutter:
         thread = self._threads.pop(number, None) or _Thread()
         if thread.unread is not None:
             records = join([thread.unread, records])
+        records = back_dated(records)
         (positions,) = np.nonzero(records["code"] < 0)
         signals, tags = (records[name][positions].tolist() for name in ("code", "tag"))
         times = records["time"]

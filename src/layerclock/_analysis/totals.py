@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerclock._analysis.intervals import Intervals
+from layerclock._analysis.shared_kernels import neighbours
 from layerclock._analysis.statistics import Statistics
+from layerclock._model.profile import Timing
 from layerclock._model.records import EXECUTIONS, PASSES, Execution, Payer, Shape
 
 LATEST_STEPS = 8
@@ -20,13 +23,14 @@ LATEST_STEPS = 8
 class Figure(NamedTuple):
     """One of the quantities that are measured in each step."""
 
-    kind: str  # "step", "phase", "layer" (with its children), "self", "outside" (layers) or "lead"
+    kind: str  # "step", "phase", "layer" (with children), "self", "outside" (layers), or as below
     phase: str | None = None  # None for both passes together
     layer: int | None = None
     host: bool = False  # the time that the host took to queue it on a GPU
 
 
 LEAD = Figure("lead")  # how far the host typically was ahead of the GPU, within the model
+UNOWNED = Figure("unowned")  # the kernels that have no sure owner
 
 
 @lru_cache(maxsize=2**14)
@@ -38,7 +42,19 @@ def _figures_of(payer: Payer) -> list[Figure]:
     if not payer.layers:
         figures.append(Figure("outside", payer.phase))
         figures += [Figure("outside")] if payer.phase in PASSES else []
-    return figures
+    return [*figures, UNOWNED] if payer.fusion and payer.fusion.unowned else figures
+
+
+def _estimates_of(payer: Payer) -> Counter[Figure]:
+    """The figures that this payer's kernel makes uncertain, each by what part of its time."""
+    estimates: Counter[Figure] = Counter()
+    if payer.fusion:
+        own = set(_figures_of(payer))
+        for sharer in payer.fusion.sharers:
+            estimates |= Counter(own.difference(_figures_of(sharer) if sharer else ()))
+        for passenger, share in payer.fusion.passengers:
+            estimates.update(dict.fromkeys(set(_figures_of(passenger)) - own, share))
+    return estimates
 
 
 def _batch_size(payers: Sequence[Payer], repeats: Sequence[int], shape: Shape | None) -> int | None:
@@ -86,6 +102,13 @@ class StepPattern:
         self.phases = {f.phase: i for i, f in enumerate(terms) if f.kind == "phase"}
         self.trained = {layer for payer in payers if payer.backward for layer in payer.layers}
         self.frozen = self.layers - self.trained if self.has_backward else set()
+        self.fused = any(payer.fusion for payer in payers)
+        self.neighbours = neighbours(payers)
+        self._estimates = [
+            (position, figure, part)
+            for position, payer in enumerate(payers)
+            for figure, part in _estimates_of(payer).items()
+        ]
         # Python brackets even a compiled step, so ask the records nearest to the layers.
         witness = max(
             range(len(payers)), key=lambda i: (payers[i].in_model, bool(payers[i].layers))
@@ -100,6 +123,13 @@ class StepPattern:
             leads = (steps.ends - steps.host_ends).reshape(-1, self.length)[:, self._in_model]
             columns.append(np.median(leads, axis=1, keepdims=True))
         return np.hstack(columns) / 1e9
+
+    def estimated(self, lengths: NDArray[np.int64]) -> dict[Figure, float]:
+        """The seconds of each figure that rest on shared kernels, given each payer's time."""
+        seconds, totals = (lengths / 1e9).tolist(), dict[Figure, float]()
+        for position, figure, part in self._estimates:
+            totals[figure] = totals.get(figure, 0) + part * seconds[position]
+        return totals
 
     def _add_up(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
         """As a running total is cheaper than a sum for each figure, take differences of that."""
@@ -141,6 +171,9 @@ class Totals:
         self.gpu_layers: set[int] = set()
         self.first_seen: dict[int, int] = {}  # when the first step with each layer ended
         self.latest: deque[Intervals] = deque(maxlen=LATEST_STEPS)
+        self.fused = False
+        self.neighbours: dict[int, set[int]] = {}
+        self._estimated: Counter[Figure] = Counter()
 
     def add(self, pattern: StepPattern, steps: Intervals, seconds: NDArray[np.float64]) -> None:
         count, length = len(seconds), pattern.length
@@ -150,10 +183,21 @@ class Totals:
         self.batch_shapes[pattern.batch_shape] += count
         self.streams |= pattern.streams
         self.gpu_layers |= pattern.gpu_layers
+        if pattern.fused:
+            self.fused = True
+            self._estimated.update(pattern.estimated(steps.lengths.reshape(-1, length).sum(axis=0)))
+            for layer, others in pattern.neighbours.items():
+                self.neighbours.setdefault(layer, set()).update(others)
         new = pattern.layers - self.first_seen.keys()
         self.first_seen |= dict.fromkeys(new, int(steps.host_ends[:length].max()))
         latest = range(count)[-LATEST_STEPS:]
         self.latest.extend(steps.part(i * length, (i + 1) * length) for i in latest)
+
+    def timings(self) -> dict[Figure, Timing]:
+        return {
+            figure: replace(timing, _estimated=float(self._estimated[figure]))
+            for figure, timing in self.statistics.timings().items()
+        }
 
     def add_as_first(self, pattern: StepPattern, step: Intervals) -> None:
         later = list(self.latest)

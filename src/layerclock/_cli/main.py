@@ -146,6 +146,8 @@ def _parser() -> argparse.ArgumentParser:
         add("--every", type=_count, default=1, metavar="N", help="Time one step in N.")
         add("--depth", type=_count, metavar="N", help="Time layers down to this depth.")
         add("--only", action="append", metavar="GLOB", help="Time the layers whose path matches.")
+        fused_help = "Time compiled steps as they are fused, or keep their layers apart."
+        add("--fused", action=argparse.BooleanOptionalAction, help=fused_help)
 
     add = run.add_argument
     add("--steps", type=_count, metavar="N", help="Stop the script after N steps past its first.")

@@ -32,7 +32,9 @@ def run(options: argparse.Namespace) -> int:
         saving.check_folder(python_profile := python_profile.absolute())
 
     live = next((path for path in outputs if saving.suffix_of(path) == ".json"), None)
-    watch = ScriptWatch(Selection.parse(options.every, options.depth, options.only), live)
+    watch = ScriptWatch(
+        Selection.parse(options.every, options.depth, options.only, options.fused), live
+    )
     limit = StepLimit(options.steps, watch.sessions) if options.steps else None
     profiler, process = cProfile.Profile(), os.getpid()
     with exiting_on_sigterm():

@@ -70,7 +70,9 @@ def _phases(profile: Profile) -> Iterator[str]:
         amount = f"{duration(cost.median)} · {html_text(percent(share(cost.weight, profile)))}"
         yield f'<li><i class="{phase}"></i>{phase}<b>{amount}</b></li>'
     calls = prose.step_kind(profile)
-    remarks = filter(None, [prose.callbacks(profile), prose.overhead(profile), calls])
+    remarks = filter(
+        None, [prose.callbacks(profile), prose.unowned(profile), prose.overhead(profile), calls]
+    )
     yield f'</ul><p class="aside">{html_text(" ".join(remarks))}</p></section>'
 
 
@@ -147,13 +149,15 @@ def _layers(profile: Profile) -> Iterator[str]:
     yield "<td></td></tr></thead><tbody>"
     yield from below("", 0)
     legend = f"Times are medians in {unit_name} a step, and a parent includes its children."
-    legend += f" {prose.clocks(profile) or ''} Click a heading to sort."
+    remarks = [prose.clocks(profile), prose.estimates(profile), "Click a heading to sort."]
+    legend = " ".join([legend, *filter(None, remarks)])
     yield f'</tbody></table></div><p class="aside">{html_text(legend)}</p></section>'
 
 
 def _name(row: Row, parent: str, line: Line, state: str) -> str:
     name = f"<bdi>{html_text(row.path.removeprefix(f'{parent}/') + line.label)}</bdi>"
-    note = f"<small>{html_text(row.note)}</small>" if row.note else ""
+    remarks = "; ".join(filter(None, [prose.fused_with(row), row.note]))
+    note = f"<small>{html_text(remarks)}</small>" if remarks else ""
     return f"<button{state}>{name}</button>{note}" if state else name + note
 
 

@@ -21,7 +21,7 @@ from layerclock._model.records import PHASES, OutputShape
 FORMAT = "layerclock profile"
 _SINCE = {
     (kind, each.name): each.metadata.get("since", 1)
-    for kind in (Profile, Row)
+    for kind in (Profile, Row, Timing)
     for each in dataclasses.fields(kind)
 }
 VERSION: int = max(_SINCE.values())

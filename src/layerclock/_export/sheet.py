@@ -6,10 +6,11 @@ import csv
 import io
 from typing import Any, NamedTuple
 
-from layerclock._analysis.costs import counts_in
+from layerclock._analysis.costs import counts_in, is_estimate
 from layerclock._errors import optional_import
 from layerclock._export.text import printable
 from layerclock._model.profile import COLUMNS, Profile, Row
+from layerclock._model.records import PASSES
 
 _FACTS = ("path", "name", "type", "depth", "params", "output_shape", "calls", "clock")
 
@@ -36,9 +37,12 @@ def sheet_of(profile: Profile) -> Sheet:
     def cells(row: Row) -> list[Any]:
         times = [(timing := getattr(row, name)) and getattr(timing, each) for name, each in seconds]
         facts, numbers = ([getattr(row, name) for name in names] for names in (_FACTS, counts))
-        return [*facts, row._both.count if row._both else 0, *times, row.note, *numbers]
+        estimated = [each for each in PASSES if is_estimate(getattr(row, each))]
+        fusion = [" ".join(estimated), ", ".join(row.fused_with)] * profile.fused
+        return [*facts, row._both.count if row._both else 0, *times, row.note, *numbers, *fusion]
 
     headings = [*_FACTS, "steps", *(f"{name}_{each}_s" for name, each in seconds), "note", *counts]
+    headings += ["estimated", "fused_with"] * profile.fused
     return Sheet(headings, list(map(cells, profile.layers)))
 
 

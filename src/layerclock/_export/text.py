@@ -8,6 +8,8 @@ from rich.text import Text
 
 from layerclock._model.records import Shape
 
+ESTIMATE = "~"  # before a time that was not measured alone
+
 
 def printable(text: str) -> str:
     """Spell out whatever a terminal would obey, such as escape codes and line breaks."""

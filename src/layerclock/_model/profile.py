@@ -44,6 +44,8 @@ class Timing:
     min: float
     max: float
     samples: tuple[float, ...] = field(repr=False)
+    # The seconds in all that were not measured, but worked out from kernels that layers share.
+    _estimated: float = field(default=0.0, repr=False, metadata={"since": 4})
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,7 @@ class Row:
     _both_host: Timing | None = field(repr=False, metadata=_column(host=True))
     _both_self_host: Timing | None = field(repr=False, metadata=_column(own=True, host=True))
     bootstraps: int | None = field(default=None, metadata=_column(heading="Bootstraps", since=2))
+    fused_with: tuple[str, ...] = field(default=(), metadata={"since": 4})
 
     def __str__(self) -> str:
         from layerclock._export.tables.prose import row_sentence
@@ -123,7 +126,9 @@ class Row:
         return row_sentence(self)
 
 
-COLUMNS: dict[str, Column] = {f.name: f.metadata["column"] for f in fields(Row) if f.metadata}
+COLUMNS: dict[str, Column] = {
+    f.name: f.metadata["column"] for f in fields(Row) if "column" in f.metadata
+}
 
 
 @dataclass(frozen=True)
@@ -179,6 +184,8 @@ class Profile(Displayable):
     stalls: tuple[Stall, ...] = field(default=(), metadata={"since": 3})  # longest first
     _run: Run | None = field(default=None, metadata={"since": 3})
     _steps_are_loops: bool = field(default=False, metadata={"since": 3})
+    fused: bool = field(default=False, metadata={"since": 4})  # timed as the compiler fused it
+    _unowned: Timing | None = field(default=None, metadata={"since": 4})  # part of "other"
 
     @property
     def step_kind(self) -> StepKindName:

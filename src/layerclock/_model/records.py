@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 from layerclock import _core
 
 Mode: TypeAlias = Literal["train", "test", "predict"]
-Execution: TypeAlias = Literal["eager", "graph", "xla", "fhe"]
+Execution: TypeAlias = Literal["eager", "graph", "xla", "fhe", "inductor"]
 Phase: TypeAlias = Literal[
     "data", "forward", "loss", "backward", "reduce", "optimizer", "metrics", "other"
 ]
@@ -25,9 +25,19 @@ OutputShape: TypeAlias = Shape | tuple[Shape | None, ...] | None  # a tuple for 
 MODES: tuple[Mode, ...] = get_args(Mode)
 EXECUTIONS: tuple[Execution, ...] = get_args(Execution)  # in the recorder's order
 TENSORFLOW_EXECUTIONS = EXECUTIONS[:3]
+COMPILED: tuple[Execution, ...] = ("graph", "xla", "inductor")
 PHASES: tuple[Phase, ...] = get_args(Phase)
 REGION = "region"  # the type of a region's row
 PASSES: tuple[Phase, Phase] = ("forward", "backward")
+
+
+class Fusion(NamedTuple):
+    """What else is in the compiled kernel whose time a payer is charged."""
+
+    sharers: tuple[Payer | None, ...] = ()  # if it is split. None is no part of the model's steps.
+    # Those that ride free in a convolution's or product's kernel, with their share of its bytes.
+    passengers: tuple[tuple[Payer, float], ...] = ()
+    unowned: bool = False  # the compiler has lost track of whose it is
 
 
 class Payer(NamedTuple):
@@ -39,6 +49,7 @@ class Payer(NamedTuple):
     in_model: bool = False  # the model or a layer of it is running, timed or not
     starts_call: bool = False  # the innermost of `layers` has just been called
     batch_shape: Shape | None = None  # known where a step starts
+    fusion: Fusion | None = None  # set if the marker was put in after the compiler had fused
 
     @property
     def layers_pass(self) -> Phase:
@@ -66,7 +77,7 @@ class Signal(IntEnum):
     SKIP_END = -11
 
     PART = -12  # the call that begins next is of a part of the model, which the tag names
-    BREAK = -13  # the time up to the next record is layerclock's own; it has a `run_tag`
+    BREAK = -13  # the time up to the next record is no part of the step; it has a `run_tag`
     # Around a step, timed or not, to compare the two. They have a `stopwatch_tag`, and cut nothing.
     STOPWATCH_START = -14
     STOPWATCH_STOP = -15
@@ -86,6 +97,14 @@ class Fault(IntEnum):
     POOL_EXHAUSTED = 3
     CAPTURING = 4
     SHARED_STREAM = 5
+
+
+SPLIT_SCALE = 2**20
+
+
+def split_tag(fraction: float) -> int:
+    """For a record that counts as written this far along the way from the record before it."""
+    return -1 - round(fraction * SPLIT_SCALE)
 
 
 _RUN_MODES = (*MODES, None)  # None leaves it to the backward pass to decide

@@ -47,16 +47,25 @@ class Selection:
     depth: int | None = None
     patterns: tuple[str, ...] = ()
     every: int = 1
+    fused: bool | None = None
 
     @classmethod
-    def parse(cls, every: int, depth: int | None, only: str | Iterable[str] | None) -> Selection:
+    def parse(
+        cls,
+        every: int,
+        depth: int | None,
+        only: str | Iterable[str] | None,
+        fused: bool | None = None,
+    ) -> Selection:
         """Check the arguments of `instrument`."""
         every, depth = (
             positive("every", every, "Pass 1 to time every step."),
             positive_or_none("depth", depth),
         )
+        if fused is not None and not isinstance(fused, bool):
+            raise TypeError(f"fused must be True, False or None, not {fused!r}.")
         if only is None:
-            return cls(depth, every=every)
+            return cls(depth, every=every, fused=fused)
         several = isinstance(only, Iterable) and not isinstance(only, str)
         patterns: tuple[Any, ...] = tuple(only) if several else (only,)
         if not all(isinstance(pattern, str) for pattern in patterns):
@@ -66,7 +75,7 @@ class Selection:
             )
         if not patterns:
             raise ValueError("only is empty, so nothing would be timed. Pass None for all layers.")
-        return cls(depth, patterns, every)
+        return cls(depth, patterns, every, fused)
 
     def includes(self, path: str, depth: int) -> bool:
         return self._reaches(depth) and (

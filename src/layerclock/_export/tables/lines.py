@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from layerclock._analysis.costs import Cost, children_of, counts_in, counts_of, share, spread
-from layerclock._export.text import counted, in_unit, percent, plus_minus
+from layerclock._export.text import ESTIMATE, counted, in_unit, percent, plus_minus
 from layerclock._model.profile import COLUMNS, Profile, Row, Timing
 from layerclock._model.records import PASSES, PHASES
 from layerclock._runtime.selection import positive_or_none
@@ -71,9 +70,12 @@ def cells_of(lines: Sequence[Line], profile: Profile, unit: float) -> dict[str, 
 
     def times(*parts: str) -> list[Cell]:
         costs = (Cost.sum(getattr(line, part) for part in parts) for line in lines)
-        return column(
-            (cost.median if cost else None for cost in costs), partial(in_unit, unit=unit)
-        )
+        return [
+            Cell(cost.median, ESTIMATE * cost.is_estimate + in_unit(cost.median, unit))
+            if cost
+            else Cell(None, "-")
+            for cost in costs
+        ]
 
     columns = {each.title(): times(each) for each in PASSES}
     columns["Total"] = times(*PASSES, "undivided")
@@ -191,6 +193,13 @@ def rest_lines(profile: Profile, view: View) -> list[Line]:
         if phase not in PASSES and (timing := profile._outside.get(phase))
     ]
     return lines
+
+
+def unowned_lines(profile: Profile) -> list[Line]:
+    """It is a part of "other", which is the last of `rest_lines`."""
+    timing = profile._unowned
+    line = Line("no sure owner", undivided=Cost.of(timing), timing=timing, branches="└ ")
+    return [line] if timing else []
 
 
 def _how_many_steps(timing: Timing, profile: Profile) -> str:

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from layerclock._analysis.costs import spread
-from layerclock._export.text import counted, dimensions, duration, plus_minus, printable
+from layerclock._analysis.costs import is_estimate, spread
+from layerclock._export.text import ESTIMATE, counted, dimensions, duration, plus_minus, printable
 from layerclock._model.profile import Profile, Row
 from layerclock._model.records import PASSES
 
-EXECUTION_NAMES = {"eager": "eager", "graph": "graph mode", "xla": "XLA", "fhe": "encrypted (FHE)"}
+EXECUTION_NAMES = {
+    "eager": "eager",
+    "graph": "graph mode",
+    "xla": "XLA",
+    "fhe": "encrypted (FHE)",
+    "inductor": "torch.compile",
+}
+_FUSING = ("xla", "inductor")
 _STEP_KINDS = {
     "call": "A step here is one call of the model with any backward pass. To time the rest of your "
     "loop too, put its body in `with layerclock.step():`.",
     "train": "A step here runs from fetching its first batch to the optimizer's update.",
     "predict": "A step here is fetching a batch and calling the model on it.",
 }
+_MOST_NAMED = 3
 _NOTABLE = 0.1  # of the run
 _TOLERATED_OVERHEAD = 0.10
 _LEAST_MEASURED = 3  # with fewer, one stall would raise the warning
@@ -29,7 +37,10 @@ def where(profile: Profile) -> str:
 
 
 def header(profile: Profile) -> list[str]:
-    facts = [profile.mode, EXECUTION_NAMES[profile.execution], where(profile)]
+    execution = EXECUTION_NAMES[profile.execution]
+    if profile.execution in _FUSING:
+        execution += " (fused)" if profile.fused else " (not fused across layers)"
+    facts = [profile.mode, execution, where(profile)]
     if profile.batch_shape is not None:
         facts.append(f"batch {dimensions(profile.batch_shape)}")
     if profile._only_warmup:
@@ -50,15 +61,38 @@ def step_kind(profile: Profile) -> str | None:
 def row_sentence(row: Row) -> str:
     """One row on its own."""
     times = [
-        f"{each} {duration(timing.median)}"
+        f"{each} {ESTIMATE * is_estimate(timing)}{duration(timing.median)}"
         + (f" {plus_minus(wide)}" if (wide := spread(timing)) else "")
         for each in PASSES
         if (timing := getattr(row, each))
     ]
     if row._both:
         times.append(f"medians of {counted(row._both.count, 'step')}")
-    parts = [", ".join(times), row.note]
+    parts = [", ".join(times), fused_with(row), row.note]
     return printable(f"{row.path} ({row.type}): {'; '.join(filter(None, parts))}")
+
+
+def fused_with(row: Row) -> str | None:
+    named, others = row.fused_with[:_MOST_NAMED], len(row.fused_with[_MOST_NAMED:])
+    return (
+        f"fused with {', '.join(named)}{f' and {others:,} more' * bool(others)}" if named else None
+    )
+
+
+def estimates(profile: Profile) -> str | None:
+    timings = (getattr(row, name) for row in profile for name in (*PASSES, "_both_self"))
+    if not any(map(is_estimate, (*timings, *profile._outside.values()))):
+        return None
+    return (
+        f"{ESTIMATE} marks an estimate from kernels that layers share: one with a convolution or "
+        "product is charged to that, and any other is split by bytes."
+    )
+
+
+def unowned(profile: Profile) -> str | None:
+    if not (timing := profile._unowned):
+        return None
+    return f"Of other, {duration(timing.median)} is in kernels that have no sure owner."
 
 
 def callbacks(profile: Profile) -> str | None:
@@ -98,8 +132,9 @@ def _distortion(profile: Profile) -> Iterator[str]:
         if abs(change) > _TOLERATED_OVERHEAD:
             yield (
                 f"Timed steps are {abs(change):.0%} {'slower' if change > 0 else 'faster'} than "
-                "untimed ones, so the rows differ from what the layers cost when they are fused "
-                "and overlap. depth= or only= keeps the rest of the model as it was."
+                "untimed ones, so the rows differ from what the layers cost when they "
+                f"{'' if profile.fused else 'are fused and '}overlap. depth= or only= keeps the "
+                "rest of the model as it was."
             )
 
 
@@ -120,5 +155,5 @@ def _launch_bound(profile: Profile) -> Iterator[str]:
         yield (
             "The GPU keeps up with the host, so most rows show how long their work takes to "
             "launch, not to run. Try a larger batch"
-            f"{'' if profile.execution == 'xla' else ', or in Keras jit_compile=True'}."
+            f"{'' if profile.execution in _FUSING else ', or in Keras jit_compile=True'}."
         )

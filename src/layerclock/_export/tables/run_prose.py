@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from layerclock._analysis.costs import samples_per_second, whole_percents
 from layerclock._export.text import counted, dimensions, duration, percent, rate
 from layerclock._model.profile import Profile
-from layerclock._model.records import PASSES, Phase
+from layerclock._model.records import COMPILED, PASSES, Phase
 from layerclock._model.run import OUTSIDE_STEP, WHOLE_STEP, Part, Run, Stalled, StepKind
 
 PHASE_NAMES = {
@@ -29,7 +29,7 @@ _NO_CULPRIT = " No part stands out, as when the machine's load changes."
 
 
 def label_of(part: Part, profile: Profile) -> str:
-    if part == "compiling" and profile.execution not in ("graph", "xla"):
+    if part == "compiling" and profile.execution not in COMPILED:
         return "warm-up"
     return _LABELS.get(part, part)
 

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from layerclock._export.tables import prose, run_prose, straggler
 from layerclock._export.tables.grid import layout
-from layerclock._export.tables.lines import View, layer_lines, rest_lines
+from layerclock._export.tables.lines import View, layer_lines, rest_lines, unowned_lines
 from layerclock._export.tables.printing import Printable
 from layerclock._export.tables.verdict import verdict
 from layerclock._export.text import plain, unit_for
@@ -41,7 +41,7 @@ class Table(Printable):
         yield layout(
             profile,
             layers,
-            rest_lines(profile, self._view),
+            [*rest_lines(profile, self._view), *unowned_lines(profile)],
             headings=("Type", "") if self._view.by_type else ("Layer", "Type"),
             notes=notes,
             unit=unit,
@@ -50,6 +50,7 @@ class Table(Printable):
         legend = [
             f"Times are medians in {unit_name} a step, and shares are of the total.",
             prose.clocks(profile),
+            prose.estimates(profile),
             self._legend(),
         ]
         yield plain(" ".join(filter(None, legend)), "dim")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from layerclock._analysis.causes import Cause, rank
-from layerclock._analysis.costs import children_of, share
+from layerclock._analysis.costs import children_of, is_estimate, share
 from layerclock._export.tables.run_prose import PHASE_NAMES, how_often, label_of, shares_of
-from layerclock._export.text import duration, percent
+from layerclock._export.text import ESTIMATE, duration, percent
 from layerclock._model.profile import Profile
 
 _REMEDIES = {
@@ -61,6 +61,7 @@ def _described(cause: Cause, profile: Profile) -> str:
         time = duration(timing.median)
         if not 1 / _SKEWED < timing.mean / (timing.median or 1) < _SKEWED:
             time = f"{duration(timing.mean)} on average"  # which is what the share is of
+        time = ESTIMATE * is_estimate(timing) + time
         return f"{name}, at {time}, {percent(share(timing.total, profile))} {where}"
     if not run:
         return f"{name}, at {duration(cause.seconds / profile.step.count)} a step"

@@ -32,6 +32,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         every: As for `instrument`.
         depth: As for `instrument`.
         only: As for `instrument`.
+        fused: As for `instrument`.
     """
 
     def __init__(
@@ -42,10 +43,11 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         every: int = 1,
         depth: int | None = None,
         only: str | Iterable[str] | None = None,
+        fused: bool | None = None,
     ) -> None:
         super().__init__()
         self._window = window_or_none(steps)
-        self._watch = Watch(Selection.parse(every, depth, only))
+        self._watch = Watch(Selection.parse(every, depth, only, fused))
         self._scalars = None if log_dir is None else EpochScalars(log_dir)
         self._mode: Mode | None = None  # of the loop that it was passed to
         self._steps_done = self._batch = 0

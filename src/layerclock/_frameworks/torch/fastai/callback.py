@@ -46,6 +46,7 @@ class ProfileCallback(_Unsaved):
         every: As for `layerclock.instrument`.
         depth: As for `layerclock.instrument`.
         only: As for `layerclock.instrument`.
+        fused: As for `layerclock.instrument`.
     """
 
     # A span begins after all other callbacks, as they may cancel it. `_Early` ends it before them.
@@ -58,9 +59,10 @@ class ProfileCallback(_Unsaved):
         every: int = 1,
         depth: int | None = None,
         only: str | Iterable[str] | None = None,
+        fused: bool | None = None,
     ) -> None:
         self.reset = reset
-        self._selection = Selection.parse(every, depth, only)
+        self._selection = Selection.parse(every, depth, only, fused)
         self._spans = LifecycleRecorder(spans=FASTAI_SPANS)
         self._early = _Early(self)
         self._model: Any = None

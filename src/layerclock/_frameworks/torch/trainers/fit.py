@@ -88,9 +88,14 @@ class FitCallback:
     """The arguments and the result of a trainer's callback."""
 
     def __init__(
-        self, *, every: int = 1, depth: int | None = None, only: str | Iterable[str] | None = None
+        self,
+        *,
+        every: int = 1,
+        depth: int | None = None,
+        only: str | Iterable[str] | None = None,
+        fused: bool | None = None,
     ) -> None:
-        self._fit = Fit(Selection.parse(every, depth, only))
+        self._fit = Fit(Selection.parse(every, depth, only, fused))
 
     @property
     def profile(self) -> Profile | None:

@@ -24,6 +24,7 @@ class Callback(FitCallback, *_BASES):  # type: ignore[misc]
         every: As for `layerclock.instrument`.
         depth: As for `layerclock.instrument`.
         only: As for `layerclock.instrument`.
+        fused: As for `layerclock.instrument`.
     """
 
     def on_train_start(self, trainer: Any, model: Any) -> None:

@@ -1,0 +1,221 @@
+"""Decide who pays for each kernel of a compiled program, and what the markers between them write.
+
+A compiler fuses the ops of several layers into one kernel, and runs kernels in an order of its own.
+Calls and steps are still recorded in the order of the source, as if nothing had been compiled.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from layerclock._model.records import Fusion, Payer, Signal, split_tag
+from layerclock._runtime.positions import Position, Positions
+from layerclock._runtime.scopes import Scope
+from layerclock._runtime.session import Replica
+from layerclock._runtime.stamps import Stamps, stamps_for_move
+
+_LEAST_SHARE = 0.01
+_NOBODY: dict[Payer | None, float] = {None: 1}
+
+
+class Group(NamedTuple):
+    """Ops that follow each other in the source, within the same scopes."""
+
+    positions: Positions
+    entered: Scope | None = None  # the scope that starts here
+
+
+class Op(NamedTuple):
+    group: int | None  # None if it has no sure owner
+    bytes: float  # that it reads and writes
+    flops: float = 0  # only of a convolution or product
+
+
+class Kernel(NamedTuple):
+    ops: Sequence[Op]
+    has_markers: bool = False  # a loop or branch with markers of its own. It is one op.
+
+
+class Plan(NamedTuple):
+    markers: list[Stamps]  # before each kernel, and after the last. Most are empty.
+    hides_products: bool  # some kernel holds the convolutions or products of several rows
+
+
+def plan(groups: Sequence[Group], kernels: Sequence[Kernel], outside: Positions) -> Plan:
+    """`groups` are in the order of the source, and `kernels` in that in which they run."""
+    markers: list[Stamps] = [{} for _ in range(len(kernels) + 1)]
+    hides_products = False
+    for replica in {r: None for at in (outside, *(g.positions for g in groups)) for r in at}:
+        planner = _Planner(replica, groups, outside)
+        for marker, stamps in zip(markers, planner.stamps_around(kernels), strict=True):
+            if stamps:
+                marker[replica] = stamps
+        hides_products |= planner.hides_products
+    return Plan(markers, hides_products)
+
+
+class _Charge(NamedTuple):
+    """How one kernel's time is divided. A payer of None is no part of the model's steps."""
+
+    shares: dict[Payer | None, float]
+    group: int | None  # the one with the largest share, among those in the model's steps
+    is_major: bool  # it must count in its own step, even if that ends the one before
+
+
+class _Stamp(NamedTuple):
+    code: Payer | int  # or a signal
+    tag: int = 0
+
+
+class _Planner:
+    """The stamps of one replica of one model."""
+
+    def __init__(self, replica: Replica, groups: Sequence[Group], outside: Positions) -> None:
+        self._replica, self._groups = replica, [Group(outside), *groups, Group(outside)]
+        self._at = [_in_a_step(group.positions.get(replica)) for group in self._groups]
+        # Groups of one step, or of one pass of one call, have the same number.
+        keys = [at and (at.owner, at.step) for at in self._at]
+        self._steps = list(accumulate(a != b for a, b in zip([keys[0], *keys], keys, strict=False)))
+        self._reached = 0  # the group up to which calls and steps have been recorded
+        self._charged: set[Payer] = set()
+        self.hides_products = False
+
+    def stamps_around(self, kernels: Sequence[Kernel]) -> list[list[int]]:
+        charges = [self._charge_of(kernel) for kernel in kernels]
+        # For each kernel, the earliest step that still has a kernel to run.
+        steps = [self._steps[-1] if c.group is None else self._steps[c.group] for c in charges]
+        unfinished = list(accumulate(reversed(steps), min))[::-1]
+
+        markers: list[list[_Stamp]] = []
+        last: dict[Payer | None, float] = {self._payer_of(0): 1}
+        for kernel, charge, earliest in zip(kernels, charges, unfinished, strict=True):
+            passed = self._advance(charge.group) if self._is_due(charge, earliest) else []
+            shares = charge.shares if self._at[self._reached] else _NOBODY
+            is_same = len(shares) == 1 and shares.keys() == last.keys() and not kernel.has_markers
+            if is_same and not passed:
+                markers.append([])
+                continue
+            opening = [_stamp_of(next(iter(shares)))] if self._at[self._reached] else []
+            markers.append([*_rest_of(last), *_joined(passed, opening)])
+            last = shares
+        passed, outside = self._advance(len(self._groups) - 1), self._payer_of(0)
+        returning = [_Stamp(outside)] if outside and (passed or [*last] != [outside]) else []
+        markers.append([*_rest_of(last), *_joined(passed, returning)])
+        return list(map(self._numbered, markers))
+
+    def _payer_of(self, group: int) -> Payer | None:
+        return at.attribution.payer if (at := self._at[group]) else None
+
+    def _charge_of(self, kernel: Kernel) -> _Charge:
+        """Convolutions and products divide a kernel by their FLOPs, and other ops ride free.
+
+        A kernel without one is divided by the bytes that its ops read and write.
+        """
+        has_products = any(op.flops for op in kernel.ops)
+        owned = [(op.group + 1, op) for op in kernel.ops if op.group is not None]
+        paying = [
+            (group, op.flops or op.bytes) for group, op in owned if op.flops or not has_products
+        ]
+        if not paying:
+            return _Charge({self._unowned(): 1}, None, False)
+        shares = self._shares_of(paying)
+        passengers = tuple(
+            (payer, max(round(share, 2), _LEAST_SHARE))
+            for payer, share in self._shares_of([(group, op.bytes) for group, op in owned]).items()
+            if payer and payer not in shares
+        )
+        fusion = Fusion(tuple(shares) if len(shares) > 1 else (), passengers)
+        self._charged.update(filter(None, shares))
+        self.hides_products |= has_products and len({p.layers for p in shares if p}) > 1
+        in_steps = (group for group, _ in paying if self._at[group] or kernel.has_markers)
+        return _Charge(
+            {p and p._replace(fusion=fusion): share for p, share in shares.items()},
+            max(in_steps, key=lambda group: shares[self._payer_of(group)], default=None),
+            has_products or kernel.has_markers,
+        )
+
+    def _shares_of(self, weights: Sequence[tuple[int, float]]) -> dict[Payer | None, float]:
+        """From the weights of groups. In the order of the source, with None last."""
+        totals: Counter[Payer | None] = Counter()
+        for group, weight in sorted(weights, key=lambda each: (not self._at[each[0]], each)):
+            totals[self._payer_of(group)] += max(int(weight), 1)
+        whole = totals.total()
+        return {payer: total / whole for payer, total in totals.items()}
+
+    def _unowned(self) -> Payer:
+        """All of a program that a layer calls is at least that layer's."""
+        outside = self._payer_of(0)
+        payer = outside if outside and outside.layers else Payer("other")
+        return payer._replace(fusion=Fusion(unowned=not payer.layers))
+
+    def _is_due(self, charge: _Charge, earliest_unfinished: int) -> bool:
+        """Whether to record all that comes before this kernel's group in the source.
+
+        A compiler runs a small kernel of the next step or pass early, or one of the last late. That
+        kernel keeps its payer, and counts in the step that is under way.
+        """
+        if charge.group is None or charge.group <= self._reached:
+            return False
+        if charge.is_major or not self._at[self._reached]:
+            return True
+        if self._steps[charge.group] == self._steps[self._reached]:
+            return any(payer and payer.layers for payer in charge.shares)
+        return earliest_unfinished >= self._steps[charge.group]
+
+    def _advance(self, group: int | None) -> list[_Stamp]:
+        """Signals, calls, and the payers that have no kernel, so that their rows show they ran."""
+        stamps, payers = [], self._replica.journal.payers
+        while group is not None and self._reached < group:
+            old, new = self._groups[self._reached : self._reached + 2]
+            self._reached += 1
+            moved = stamps_for_move(old.positions, new.positions, new.entered)
+            triples = moved.get(self._replica, ())
+            for code, tag in zip(triples[1::3], triples[2::3], strict=True):
+                if code < 0:
+                    stamps.append(_Stamp(code, tag))
+                elif payers[code] not in self._charged:
+                    stamps.append(_Stamp(payers[code]))
+                    self._charged.update(filter(None, [self._payer_of(self._reached)]))
+        return stamps
+
+    def _numbered(self, stamps: Sequence[_Stamp]) -> list[int]:
+        journal = self._replica.journal
+        return [
+            number
+            for code, tag in stamps
+            for number in (
+                journal.channel,
+                code if isinstance(code, int) else journal.number(code),
+                tag,
+            )
+        ]
+
+
+def _in_a_step(position: Position | None) -> Position | None:
+    return position if position and position.owner else None
+
+
+def _stamp_of(payer: Payer | None, tag: int = 0) -> _Stamp:
+    return _Stamp(payer or Signal.BREAK, tag)
+
+
+def _rest_of(shares: dict[Payer | None, float]) -> list[_Stamp]:
+    """When a shared kernel has ended, the stamps that say at what point each later share began."""
+    payers, sizes = list(shares), list(shares.values())
+    return [
+        _stamp_of(payers[i], split_tag(sizes[i - 1] / sum(sizes[i - 1 :])))
+        for i in range(1, len(payers))
+    ]
+
+
+def _joined(passed: list[_Stamp], opening: list[_Stamp]) -> list[_Stamp]:
+    """One record does for a call and for its first kernel."""
+    last, first = passed[-1].code if passed else None, opening[0].code if opening else None
+    if isinstance(last, Payer) and isinstance(first, Payer):
+        plain = last._replace(starts_call=False, batch_shape=None, fusion=first.fusion)
+        if plain == first:
+            return [*passed[:-1], _Stamp(last._replace(fusion=first.fusion))]
+    return [*passed, *opening]
