@@ -174,6 +174,8 @@ XLA_FFI_REGISTER_HANDLER(xla::ffi::GetXlaFfiApi(), kCustomCallTarget, "Host",
                          layerclock_mark_on_host);
 XLA_FFI_REGISTER_HANDLER(xla::ffi::GetXlaFfiApi(), kCustomCallTarget, "CUDA",
                          layerclock_mark_on_cuda);
+XLA_FFI_REGISTER_HANDLER(xla::ffi::GetXlaFfiApi(), kThreadIdTarget, "Host",
+                         layerclock_thread_id_on_host);
 
 }  // namespace
 }  // namespace layerclock

@@ -129,7 +129,7 @@ def take_snapshot(
             _only_warmup=not series.timed.steps,
             _steps_are_calls=series.of_calls,
             _steps_are_loops=series.of_loops,
-            fused=totals.fused,
+            fused=totals.fused_steps > totals.steps / 2,
             _unowned=timings.get(UNOWNED),
             shifts=shifts_of(series, places),
             stalls=stalls_of(series, places),

@@ -171,7 +171,7 @@ class Totals:
         self.gpu_layers: set[int] = set()
         self.first_seen: dict[int, int] = {}  # when the first step with each layer ended
         self.latest: deque[Intervals] = deque(maxlen=LATEST_STEPS)
-        self.fused = False
+        self.fused_steps = 0
         self.neighbours: dict[int, set[int]] = {}
         self._estimated: Counter[Figure] = Counter()
 
@@ -184,7 +184,7 @@ class Totals:
         self.streams |= pattern.streams
         self.gpu_layers |= pattern.gpu_layers
         if pattern.fused:
-            self.fused = True
+            self.fused_steps += count
             self._estimated.update(pattern.estimated(steps.lengths.reshape(-1, length).sum(axis=0)))
             for layer, others in pattern.neighbours.items():
                 self.neighbours.setdefault(layer, set()).update(others)

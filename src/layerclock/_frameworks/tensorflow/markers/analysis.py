@@ -98,6 +98,9 @@ class Analysis:
             return node.inputs
         return [] if self._flow.xla else [v for v in node.inputs if not v.has_fixed_shape]
 
+    def live_outputs(self, node: Node) -> set[int]:
+        return {index for index, value in enumerate(node.outputs) if value in self.live_values}
+
     def replaceable_inputs(self, node: Node) -> list[int]:
         """The positions of the inputs that may be routed through something else."""
         if node.op in _READS_ONLY_SHAPES:

@@ -24,7 +24,7 @@ from layerclock._frameworks.tensorflow.hooks.trackers import (
     eager_tracker,
     with_fresh_tracker,
 )
-from layerclock._frameworks.tensorflow.markers import preflight, traced_functions
+from layerclock._frameworks.tensorflow.markers import fusing, preflight, traced_functions
 from layerclock._frameworks.tensorflow.markers.insertion import Machine, insert_markers
 from layerclock._frameworks.tensorflow.markers.library import FunctionLibrary
 from layerclock._frameworks.tensorflow.markers.names import in_original_names
@@ -32,8 +32,9 @@ from layerclock._frameworks.tensorflow.markers.traced_functions import (
     MarkedFunction,
     TracedFunction,
 )
-from layerclock._frameworks.tensorflow.op import op_library
+from layerclock._frameworks.tensorflow.op import compiler_hook, op_library
 from layerclock._frameworks.tensorflow.session import locate
+from layerclock._locks import run_if_free
 from layerclock._model.records import EXECUTIONS, Execution, Signal
 from layerclock._runtime import sampling
 from layerclock._runtime.registry import guarded
@@ -95,13 +96,22 @@ def _call_as_step(call: _Call) -> Any:
 
 
 def _call(call: _Call, stack: Stack) -> Any:
-    original, function, tensors, traced, tracker = call
+    original, function, tensors, *_ = call
     untimed = {session for scope in stack for session in scope.untimed}
     marked = _marked_for(call, stack, untimed)
     if marked is None or not marked.functions:
         return original(function, *tensors)
+    off = untimed.issuperset(marked.sessions)
+    if marked.one_at_a_time is None:
+        return _run(call, stack, marked, off)
+    outputs: list[Any] = []
+    is_free = run_if_free(marked.one_at_a_time, lambda: outputs.append(_run(call, stack, marked, off)))
+    return outputs[0] if is_free else original(function, *tensors)
 
-    first_record, off = _core.position(), untimed.issuperset(marked.sessions)
+
+def _run(call: _Call, stack: Stack, marked: MarkedFunction, off: bool) -> Any:
+    original, function, tensors, traced, tracker = call
+    first_record = _core.position()
     if tracker.sees_gpus and traced.is_compiled and not off:
         batch_copies.wait_for([tensors[i] for i in traced.batch_arguments], marked.sessions[0])
     elif marked.on_host and not off:
@@ -124,12 +134,17 @@ def _call(call: _Call, stack: Stack) -> Any:
         refusal = error
     else:
         marked.has_run = True
+        if marked.programs and marked.reviewed != compiler_hook.compilations:
+            fusing.review(marked, traced)
         tracker.collect_if_between_steps()
         return outputs
 
     # Nothing has run yet. If the original fails too, the fault is the user's, and so is the error.
     outputs = original(function, *tensors)
-    _give_up(marked, refusal, _BATCH_LOST if lost_batch else _NO_EFFECT)
+    if marked.programs and not lost_batch:
+        fusing.keep_apart(marked, traced, refusal)
+    else:
+        _give_up(marked, refusal, _BATCH_LOST if lost_batch else _NO_EFFECT)
     return outputs
 
 
@@ -155,7 +170,7 @@ def _marked_for(call: _Call, stack: Stack, untimed: set[Session]) -> MarkedFunct
     )
     on_host = tuple(i for i in copied_by_graph if batch_copies.is_on_host(tensors[i]))
     at = ((p.owner and p.owner.kind, p.step is None, p.attribution) for p in positions.values())
-    key = (involved, on_host, *homes.values(), *at)
+    key = (involved, traced.must_stay_apart, on_host, *homes.values(), *at)
     marked = traced.copies.get(key)
     if marked is None:
         with TracedFunction.marking:
@@ -172,12 +187,14 @@ def _mark(
     try:
         machine = Machine(has_gpu=bool(marked.homes), expects_gpu=any(marked.homes.values()))
         library, name = FunctionLibrary(function), function.name.decode()
-        definitions = insert_markers(library, name, stack, machine, marked.on_host)
+        fused = fusing.is_wanted(marked, traced)
+        definitions, marked.programs = insert_markers(library, name, stack, machine, fused, marked.on_host)
         if machine.has_gpu:
             nodes = (node for each in definitions for node in each.node_def)
             gpus.name_streams({node.device for node in nodes if node.op == op_library.MARKER})
         marked.functions = [private_tf.register(each, function) for each in definitions]
-        preflight.check(library, definitions)
+        if not marked.programs:
+            preflight.check(library, definitions)
     except Exception as error:
         _give_up(marked, error)
     if marked.functions:

@@ -26,8 +26,10 @@ from layerclock._frameworks.tensorflow.markers.library import (
 )
 from layerclock._frameworks.tensorflow.markers.names import name_of_copy
 from layerclock._frameworks.tensorflow.markers.replicas import replica_scope
-from layerclock._frameworks.tensorflow.markers.schedule import Segment, schedule
-from layerclock._frameworks.tensorflow.session import locate
+from layerclock._frameworks.tensorflow.markers.schedule import Segment, has_moves, schedule
+from layerclock._frameworks.tensorflow.op import compiler_hook
+from layerclock._frameworks.tensorflow.op.compiler_hook import Program
+from layerclock._frameworks.tensorflow.markers.labelling import labelled_copy
 from layerclock._runtime.scopes import Stack, nest
 from layerclock._runtime.stamps import stamps_for_move
 
@@ -40,23 +42,31 @@ class Machine(NamedTuple):
     expects_gpu: bool  # for this function's steps
 
 
+class Copy(NamedTuple):
+    definitions: list[Any]  # callees first; none if the function needs no marker
+    programs: list[Program]  # the functions in it that get their markers after XLA has fused them
+
+
 def insert_markers(
     library: FunctionLibrary,
     name: str,
     context: Stack,
     machine: Machine,
+    fused: bool,
     on_host: Sequence[int] = (),
-) -> list[Any]:
-    """The definitions of a function's marked copy, callees first. Empty if it needs no marker.
+) -> Copy:
+    """The copy takes one more argument, the token, and returns what the function returns.
 
-    The copy takes one more argument, the token, and returns what the function returns.
     `on_host` has the positions of the arguments that it has to copy to a GPU.
     """
-    inserter = _Inserter(library, machine)
-    if inserter.has_moves(name, context):
+    inserter = _Inserter(library, machine, fused)
+    if has_moves(library, name, context):
         with _without_garbage_collection():
-            inserter.mark_with_same_results(name, context, on_host)
-    return inserter.definitions
+            if fused and flag(library.definition(name), "_XlaMustCompile"):
+                inserter.label(name, context, used=None, takes_token=True)
+            else:
+                inserter.mark_with_same_results(name, context, on_host)
+    return Copy(inserter.definitions, inserter.programs)
 
 
 @contextmanager
@@ -72,17 +82,22 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 class _Inserter:
-    def __init__(self, library: FunctionLibrary, machine: Machine) -> None:
-        self._library, self._machine = library, machine
+    def __init__(self, library: FunctionLibrary, machine: Machine, fused: bool) -> None:
+        self._library, self._machine, self._fused = library, machine, fused
         self.definitions: list[Any] = []
+        self.programs: list[Program] = []
 
-    def has_moves(self, name: str, context: Stack) -> bool:
-        """Whether any time in this function belongs elsewhere than to its caller."""
-        outside = locate(context)
-        return any(
-            stamps_for_move(outside, locate(nest(context, stack)))
-            for stack in self._library.stacks(name)
-        )
+    def label(
+        self, name: str, context: Stack, used: Collection[int] | None, takes_token: bool
+    ) -> str:
+        """Return the name of a copy that gets its markers once XLA has scheduled it."""
+        (*inner, definition), source = labelled_copy(self._library, name, context, used, takes_token)
+        self.definitions += inner
+        definition.signature.name = name
+        self._add(definition, takes_token)
+        self.programs.append(Program(source))
+        compiler_hook.expect(definition.signature.name, self.programs[-1])
+        return str(definition.signature.name)
 
     def mark_with_same_results(self, name: str, context: Stack, on_host: Sequence[int] = ()) -> str:
         """Return the name of a marked copy that returns no token, but waits for its last marker."""
@@ -118,9 +133,12 @@ class _Inserter:
             for segment in segments:
                 token = edges.open(segment, token)
                 for node in marked_inside.intersection(segment.nodes):
+                    is_launch = not flow.xla and self._is_compiled(node)
                     if is_dataset_loop(node.proto):
                         self._lend_token(node, token)
-                    elif self._machine.expects_gpu and not flow.xla and self._is_compiled(node):
+                    elif is_launch and self._fused:
+                        self._label_call(node, token, analysis)
+                    elif is_launch and self._machine.expects_gpu:
                         self._withhold_token(node, analysis)
                     else:
                         token = self._thread_token(node, token, flow.xla, analysis)
@@ -148,20 +166,29 @@ class _Inserter:
     def _is_compiled(self, node: Node) -> bool:
         return node.op.endswith("PartitionedCall") and self._library.is_compiled(node.proto)
 
+    def _label_call(self, node: Node, token: Value, analysis: Analysis) -> None:
+        """The call has control edges to both its markers, so the token need not come back."""
+        callee, takes_token = callees(node.proto)["f"], not self._machine.expects_gpu
+        callee.name = self.label(callee.name, node.stack, analysis.live_outputs(node), takes_token)
+        node.proto.op = CALLERS[node.op].stateful_type
+        if takes_token:
+            node.proto.attr["Tin"].list.type.append(_TOKEN_TYPE)
+            node.inputs.append(token)
+
     def _withhold_token(self, node: Node, analysis: Analysis) -> None:
         """Under XLA the token would live on the GPU, and fetching it back would wait for the step.
 
         The call has control edges to both its markers. Those inside get their thread by stream.
         """
         callee = callees(node.proto)["f"]
-        used = _live_outputs(node, analysis)
+        used = analysis.live_outputs(node)
         definition, _ = self._mark(callee.name, node.stack, True, used, takes_token=False)
         callee.name, node.proto.op = definition.signature.name, CALLERS[node.op].stateful_type
 
     def _calls_layers(self, node: Node) -> bool:
         references = callees(node.proto)
         references.pop("cond", None)  # a loop's condition has no result to carry the token
-        return any(self.has_moves(each.name, node.stack) for each in references.values())
+        return any(has_moves(self._library, each.name, node.stack) for each in references.values())
 
     def _lend_token(self, node: Node, token: Value) -> None:
         """A dataset loop runs its iterations in order anyway, so the body only captures it."""
@@ -174,7 +201,7 @@ class _Inserter:
         """Make a call, branch or loop run marked copies, and pass the token through them."""
         proto, caller = node.proto, CALLERS[node.op]
         xla = xla or flag(proto, "_XlaMustCompile")
-        used = None if caller.stateful_type == "While" else _live_outputs(node, analysis)
+        used = None if caller.stateful_type == "While" else analysis.live_outputs(node)
         for role, reference in callees(proto).items():
             if role == "cond":
                 definition = private_tf.FunctionDef()
@@ -205,10 +232,6 @@ class _Inserter:
             _append_scalar_shape(definition, "_input_shapes")
         self.definitions.append(definition)
         return definition
-
-
-def _live_outputs(node: Node, analysis: Analysis) -> set[int]:
-    return {index for index, value in enumerate(node.outputs) if value in analysis.live_values}
 
 
 def _append_scalar_shape(proto: Any, attr: str) -> None:

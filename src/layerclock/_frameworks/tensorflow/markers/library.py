@@ -94,6 +94,10 @@ class FunctionLibrary:
         callee = self.definition(callees(call)["f"].name)
         return flag(callee, "_XlaMustCompile") or flag(call, "_XlaMustCompile")
 
+    def holds_compiled(self) -> bool:
+        names = self._reachable(self._top)
+        return any(flag(self.definition(name), "_XlaMustCompile") for name in names)
+
     def has_seeded_ops(self) -> bool:
         """Whether some op keeps a seeded random stream inside its kernel."""
         return any(

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import itertools
 import re
+import secrets
 
-_copies = itertools.count()
+from layerclock._frameworks.xla.source import LABEL
+
+# No other process has these names, so a persistent cache serves none of them our markers.
+_copies = itertools.count(secrets.randbits(48))
 
 
 def name_of_copy(function: str) -> str:
@@ -21,5 +25,5 @@ def prefix_of_inlined(call: str, function: str) -> str:
 
 
 def in_original_names(message: str) -> str:
-    message = re.sub(r"_layerclock_\d+\b", "", message)
+    message = re.sub(r"_layerclock_\d+\b", "", LABEL.sub("", message))
     return re.sub(r"\{\{node [^}]*/(\w+)/inlined/", r"{{function_node \1}}{{node ", message)

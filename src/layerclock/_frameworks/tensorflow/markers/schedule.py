@@ -9,10 +9,11 @@ from itertools import chain
 
 from layerclock._frameworks.tensorflow.markers.analysis import Analysis, in_dependency_order, origin
 from layerclock._frameworks.tensorflow.markers.dataflow import Boundary, Dataflow, Node, Value
+from layerclock._frameworks.tensorflow.markers.library import FunctionLibrary
 from layerclock._frameworks.tensorflow.markers.replicas import ReplicaOps, divide
 from layerclock._frameworks.tensorflow.session import locate, sessions
 from layerclock._runtime.positions import Positions, note_output
-from layerclock._runtime.scopes import Kind, Scope, Stack
+from layerclock._runtime.scopes import Kind, Scope, Stack, nest
 from layerclock._runtime.stamps import stamps_for_move
 
 
@@ -33,6 +34,18 @@ class Segment:
                 position.attribution.row.caveat = caveat
 
 
+def has_moves(library: FunctionLibrary, name: str, context: Stack) -> bool:
+    """Whether any time in this function belongs elsewhere than to its caller."""
+    outside = locate(context)
+    return any(stamps_for_move(outside, locate(nest(context, x))) for x in library.stacks(name))
+
+
+def in_source_order(flow: Dataflow, analysis: Analysis) -> list[Node | Boundary]:
+    """The nodes that do work, and the calls that happen."""
+    everything = in_dependency_order(flow.nodes, analysis.working, _reached(flow, analysis))
+    return [item for item in everything if isinstance(item, Boundary) or item in analysis.working]
+
+
 def schedule(
     flow: Dataflow,
     analysis: Analysis,
@@ -42,12 +55,10 @@ def schedule(
 ) -> list[tuple[ReplicaOps, list[Segment]]]:
     """The segments of each replica. The last is empty, and returns to `context`.
 
-
     Each node in `alone` gets a segment to itself. With `starts_with_data` the first is empty too,
     and is the wait for the arguments.
     """
-    everything = in_dependency_order(flow.nodes, analysis.working, _reached(flow, analysis))
-    items = [item for item in everything if isinstance(item, Boundary) or item in analysis.working]
+    items = in_source_order(flow, analysis)
     ranks = {item: rank for rank, item in enumerate(items)}
     return [
         (ops, _cut(ops, context, alone, _imports(ops, analysis, ranks), starts_with_data))

@@ -15,6 +15,7 @@ from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker
 from layerclock._frameworks.tensorflow.markers.dataflow import size_of
 from layerclock._frameworks.tensorflow.markers.gpu_graphs import is_copied
 from layerclock._frameworks.tensorflow.markers.library import FunctionLibrary, flag
+from layerclock._frameworks.tensorflow.op.compiler_hook import Program
 from layerclock._frameworks.tensorflow.session import TensorFlowSession, sessions
 from layerclock._locks import new_lock
 from layerclock._model.records import Signal
@@ -30,6 +31,9 @@ class MarkedFunction:
     on_host: tuple[int, ...]  # the positions of the arguments that its graph copies to a GPU
     functions: Sequence[Any] = ()  # its callees, then itself; none where the original must run
     has_run: bool = False
+    programs: Sequence[Program] = ()  # those in it that get their markers after fusion
+    reviewed: int = -1  # how many compilations there had been when those were last looked at
+    one_at_a_time: Any = None  # a lock, if its markers cannot tell two threads' runs apart
 
 
 class TracedFunction:
@@ -53,12 +57,14 @@ class TracedFunction:
         ]
         definition = library.definition(function.name.decode())
         self.is_compiled = flag(definition, "_XlaMustCompile")
+        self.holds_compiled = self.has_labels and library.holds_compiled()
         self.batch_arguments = [  # those that would be copied to a GPU
             index
             for index, tensor in enumerate(private_tf.traced_graph(function).inputs)
             if is_copied(tensor.dtype, size_of(tensor))
         ]
         self.copies: dict[Hashable, MarkedFunction] = {}
+        self.must_stay_apart = False  # markers after fusion have turned out not to do
         self.called: tuple[TensorFlowSession, ...] = ()
         self.started: tuple[TensorFlowSession, ...] = ()  # of those, with a forward pass in it
         self.checked = -1  # the `changes` of the registry when `called` was worked out
@@ -78,7 +84,7 @@ class TracedFunction:
         """Free the copies that were marked for it."""
         copies, self.called, self.started = list(self.copies.items()), (), ()
         self.copies = {key: marked for key, marked in copies if session not in marked.sessions}
-        self.checked = -1
+        self.checked, self.must_stay_apart = -1, False
 
 
 def _holding(references: Sequence[Any]) -> tuple[TensorFlowSession, ...]:

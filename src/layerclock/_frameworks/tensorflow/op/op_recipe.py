@@ -17,7 +17,7 @@ import tensorflow as tf
 
 LIBRARY, FACTS = "libmarker_op.so", "marker_op.json"
 
-_SOURCES = ("tensorflow/marker_op.cc", "xla/xla_handler.cc")
+_SOURCES = ("tensorflow/marker_op.cc", "tensorflow/compiler_hook.cc", "xla/xla_handler.cc")
 _TENSORFLOW_LIBRARIES = ("libtensorflow_framework.so.2", "libtensorflow_cc.so.2")
 _INCLUDES = ("", "highwayhash", "farmhash_archive/src", "llvm-project/mlir/include")
 

@@ -1,0 +1,164 @@
+"""Add markers to a scheduled computation, as custom calls that change no buffer and no kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, MutableSequence, Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+from layerclock._frameworks.xla import hlo
+from layerclock._frameworks.xla.graph import NO_KERNEL
+
+MARK, THREAD_ID = "layerclock_mark", "layerclock_thread_id"
+
+
+class ThreadId(NamedTuple):
+    """Where markers on the CPU learn which thread they run for."""
+
+    program: int  # a loop or branch gets the id with which this program last began
+    is_parameter: bool
+
+
+def runs_on_a_stream(module: Any) -> bool:
+    return module.device_type.lower() in ("gpu", "cuda", "rocm")
+
+
+def insert(
+    module: Any,
+    computation: Any,
+    schedule: MutableSequence[int],
+    stamps: Mapping[int | None, Sequence[int]],
+    thread_id: ThreadId,
+) -> None:
+    """`stamps` are what to write before each kernel, and under None those for the end."""
+    editor = _Editor(computation)
+    if runs_on_a_stream(module):  # which runs them in the order of the schedule
+        for each in [*schedule, None]:
+            if stamps.get(each):
+                editor.add_marker(stamps[each])
+            editor.order += [] if each is None else [each]
+    else:
+        _insert_on_cpu(editor, schedule, stamps, thread_id)
+    schedule[:] = editor.order
+
+
+def _insert_on_cpu(
+    editor: _Editor,
+    schedule: Sequence[int],
+    stamps: Mapping[int | None, Sequence[int]],
+    thread_id: ThreadId,
+) -> None:
+    """The CPU's runtime starts a kernel as soon as earlier ones are done with its buffers.
+
+    So a marker reads what the kernels before it wrote, and claims to overwrite something that each
+    kernel after it reads. All markers claim the thread id, which keeps them in order.
+    """
+    segments: list[tuple[Sequence[int], list[int]]] = [((), [])]
+    for each in schedule:
+        if stamps.get(each):
+            segments.append((stamps[each], []))
+        segments[-1][1].append(each)
+    segments.append((stamps[None], []))
+
+    token, finished = None, list[int]()
+    for written, members in segments:
+        members = editor.place_views(members)
+        if written:
+            token = editor.add_thread_id(thread_id, schedule) if token is None else token
+            claimed = dict.fromkeys([token, *editor.first_inputs(members)])
+            read = [each for each in editor.last_results(finished) if each not in claimed]
+            editor.add_marker(written, list(claimed), read)
+        editor.place(members)
+        finished = members
+
+
+class _Editor:
+    def __init__(self, computation: Any) -> None:
+        self._computation = computation
+        self._instructions = {each.id: each for each in computation.instructions}
+        self._ids = count(max(self._instructions) + 1)
+        self.order: list[int] = []
+        self._placed: set[int] = set()
+
+    def place(self, members: Sequence[int]) -> None:
+        self.order += (each for each in members if each not in self._placed)
+        self._placed.update(members)
+
+    def place_views(self, members: Sequence[int]) -> list[int]:
+        """Place those that need no kernel of this segment, for its marker. Return the rest."""
+        for each in map(self._instructions.__getitem__, members):
+            needed = (*each.operand_ids, *each.control_predecessor_ids)
+            if each.opcode in NO_KERNEL and self._placed.issuperset(needed):
+                self.place([each.id])
+        return [each for each in members if each not in self._placed]
+
+    def first_inputs(self, members: Sequence[int]) -> Iterator[int]:
+        """An input of each kernel that waits for no other in the segment."""
+        inside = set(members)
+        for each in map(self._instructions.__getitem__, members):
+            if each.opcode in NO_KERNEL:
+                continue
+            arrays = [array for operand in each.operand_ids for array in self._arrays_in(operand)]
+            if each.opcode in ("while", "conditional", "call"):  # it need not touch them all
+                yield from (array for array in arrays if array not in inside)
+            elif inside.isdisjoint(arrays):
+                yield from sorted(arrays, key=lambda x: self._opcode(x) == "constant")[:1]
+
+    def last_results(self, members: Sequence[int]) -> list[int]:
+        """The kernels for which no other in the segment waits."""
+        awaited: set[int] = set()
+        for each in map(self._instructions.__getitem__, reversed(members)):
+            is_kernel = each.opcode not in NO_KERNEL
+            if each.opcode not in ("while", "conditional") and (is_kernel or each.id in awaited):
+                awaited.update(each.operand_ids)
+        return [x for x in members if x not in awaited and self._opcode(x) not in NO_KERNEL]
+
+    def add_thread_id(self, thread_id: ThreadId, schedule: Sequence[int]) -> int:
+        operands = []
+        if thread_id.is_parameter:
+            parameters = (x for x in map(self._instructions.get, schedule) if x.opcode == "parameter")
+            last = max(parameters, key=lambda each: each.parameter_number)
+            if last.shape.element_type != hlo.S32 or last.shape.dimensions:
+                raise ValueError("the thread's id is not the program's last parameter")
+            self.place(operands := [last.id])
+        scalar = hlo.Shape(element_type=hlo.S32, layout={})
+        config = f"{{program = {thread_id.program} : i64}}"
+        return int(self._add_call(THREAD_ID, config, scalar, operands).id)
+
+    def add_marker(
+        self, stamps: Sequence[int], claimed: Sequence[int] = (), read: Sequence[int] = ()
+    ) -> None:
+        shapes = [self._instructions[each].shape for each in claimed]
+        marker = self._add_call(
+            MARK,
+            f"{{stamps = array<i32: {', '.join(str(int(each)) for each in stamps)}>}}",
+            hlo.Shape(element_type=hlo.TUPLE, tuple_shapes=shapes),
+            [*claimed, *read],
+        )
+        for index in range(len(claimed)):
+            marker.output_operand_aliasing.add(output_shape_index=[index], operand_index=index)
+
+    def _add_call(self, target: str, config: str, shape: Any, operands: Sequence[int]) -> Any:
+        number = next(self._ids)
+        call = self._instructions[number] = self._computation.instructions.add(
+            id=number,
+            name=f"{target}.{self._computation.id}.{number % 2**32}",
+            opcode="custom-call",
+            shape=shape,
+            operand_ids=operands,
+            custom_call_target=target,
+            custom_call_has_side_effect=True,
+            custom_call_api_version=hlo.TYPED_FFI,
+            backend_config=config.encode(),
+        )
+        self.place([number])
+        return call
+
+    def _arrays_in(self, number: int) -> list[int]:
+        instruction = self._instructions[number]
+        if instruction.opcode == "tuple":
+            return [array for each in instruction.operand_ids for array in self._arrays_in(each)]
+        return [] if instruction.shape.element_type in (hlo.TUPLE, hlo.TOKEN) else [number]
+
+    def _opcode(self, number: int) -> str:
+        return str(self._instructions[number].opcode)

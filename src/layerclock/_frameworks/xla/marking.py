@@ -1,0 +1,141 @@
+"""Mark a scheduled program, and the loops and branches in which layers are called."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+from layerclock._frameworks.xla import custom_calls, hlo
+from layerclock._frameworks.xla.graph import CONTROL_FLOW, Graph, Node
+from layerclock._frameworks.xla.owners import Owners
+from layerclock._frameworks.xla.source import Source
+from layerclock._runtime import kernels
+from layerclock._runtime.kernels import Kernel, Op
+
+
+class Marked(NamedTuple):
+    module: bytes
+    hides_layers: bool  # a kernel holds the products of several layers, or a loop that calls some
+    has_inner_markers: bool  # in a loop or branch on the CPU, where two runs cannot be told apart
+
+
+class StepsInOneKernel(ValueError):
+    pass
+
+
+def mark(serialised: bytes, source: Source, number: int) -> Marked:
+    """`number` tells this program from others that may run at the same time."""
+    module = hlo.Module.FromString(serialised)
+    marker = _Marker(module, source, number)
+    marker.mark(module.entry_computation_id, body=0)
+    has_inner_markers = len(marker.marked) > 1 and not custom_calls.runs_on_a_stream(module)
+    return Marked(module.SerializeToString(), marker.hides_layers, has_inner_markers)
+
+
+class _Marker:
+    def __init__(self, module: Any, source: Source, number: int) -> None:
+        self._module, self._source, self._number = module, source, number
+        self._computations = {each.id: each for each in module.computations}
+        self._schedules = {x.key: x.value.instruction_ids for x in module.schedule.sequences}
+        self.marked: set[int] = set()
+        self.hides_layers = False
+
+    def mark(self, computation: int, body: int) -> None:
+        self.marked.add(computation)
+        source, graph = self._source, Graph(self._computations, computation)
+        owners = Owners(graph, source)
+        order = [each for each in self._schedules[computation] if each in graph.kernels]
+        inner = {each: dict(self._bodies_called(graph, graph.kernels[each])) for each in order}
+        apart = {each for called in inner.values() for each in called.values()}
+        bodies = self._bodies_run_by(graph, body, apart)
+        groups = [group for group, within in enumerate(source.body_of_group) if within in bodies]
+        indices = {group: index for index, group in enumerate(groups)}
+
+        ops = self._ops_of(graph, owners, indices)
+        plan = kernels.plan(
+            [source.groups[group] for group in groups],
+            [Kernel(ops[each], has_markers=bool(inner[each])) for each in order],
+            source.bodies[body].outside,
+        )
+        self.hides_layers |= plan.hides_products
+        for called in inner.values():
+            for callee, inner_body in called.items():
+                if callee not in self.marked:
+                    self.mark(callee, inner_body)
+        stamps = [list(chain(*each.values())) for each in plan.markers]
+        custom_calls.insert(
+            self._module,
+            self._computations[computation],
+            self._schedules[computation],
+            dict(zip([*order, None], stamps, strict=True)),
+            custom_calls.ThreadId(self._number, is_parameter=source.has_thread_id and not body),
+        )
+
+    def _bodies_called(self, graph: Graph, ops: Sequence[Node]) -> Iterator[tuple[int, int]]:
+        """If this kernel is a loop or branch, its computations that are a body of the source."""
+        if len(ops) != 1 or ops[0].opcode not in CONTROL_FLOW or ops[0].label is None:
+            return
+        source, callees = self._source, ops[0].instruction.called_computation_ids
+        for callee in callees[:1] if ops[0].opcode == "while" else callees:
+            around = (each for op in graph.labels_in(callee) for each in source.bodies_around(op))
+            body = next((x for x in around if source.bodies[x].caller == ops[0].label), None)
+            if body is not None:
+                yield callee, body
+
+    def _bodies_run_by(self, graph: Graph, body: int, apart: set[int]) -> set[int]:
+        """`body`, and those within it that XLA has unrolled, inlined or made into one kernel."""
+        source, bodies = self._source, {body}
+        for op in {node.label for ops in graph.kernels.values() for node in ops}:
+            around = list(source.bodies_around(op))
+            if body in around and apart.isdisjoint(around):
+                bodies.update(around[: around.index(body)])
+        loops = {node.label for node in graph.fused_loops if node.opcode == "while"}
+        for each in bodies - {body}:
+            if source.bodies[each].caller in loops:
+                self._note_fused_loop(each)
+        return bodies
+
+    def _note_fused_loop(self, body: int) -> None:
+        source, self.hides_layers = self._source, True
+        outside = source.bodies[body].outside
+        for group, within in zip(source.groups, source.body_of_group, strict=True):
+            for replica, at in group.positions.items() if within == body else ():
+                start = outside.get(replica)
+                if not start or (start.owner, start.step) != (at.owner, at.step):
+                    raise StepsInOneKernel("XLA has made a loop of whole steps into one kernel")
+
+    def _ops_of(self, graph: Graph, owners: Owners, indices: Mapping[int, int]) -> dict[int, list[Op]]:
+        """XLA computes a cheap op again in each kernel that reads it. The earliest owns it."""
+        sources = self._source.ops
+
+        def last_op(kernel: int) -> int:
+            return max((op for node in graph.kernels[kernel] for op in owners.of(node)), default=0)
+
+        def charged(node: Node) -> Iterator[Op]:
+            ops, size = owners.of(node), node.bytes()
+            flops = node.flops() if node.is_product else 0
+            if not ops:
+                yield Op(None, size, flops)
+            whole = sum(sources[op].elements for op in ops)
+            for op in ops:
+                share = sources[op].elements / whole if 0 < whole < float("inf") else 1 / len(ops)
+                yield Op(indices.get(sources[op].group), size * share, flops * share)
+                for each in owners.absorbed_by(op) if node.opcode == "custom-call" and flops else ():
+                    yield Op(indices.get(sources[each].group), size * share / 2)
+
+        homes: dict[Hashable, int] = {}
+        result = {}
+        for kernel in sorted(graph.kernels, key=last_op):
+            nodes = graph.kernels[kernel]
+            own = [
+                node
+                for node in nodes
+                if not node.is_indexing
+                if homes.setdefault((node.label, node.opcode), kernel) == kernel
+                or node.label is None
+                or node.is_product
+                or node is nodes[-1]
+            ]
+            result[kernel] = [op for node in own or nodes for op in charged(node)]
+        return result

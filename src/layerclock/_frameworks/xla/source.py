@@ -1,0 +1,55 @@
+"""A program as its framework handed it to XLA."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from layerclock._runtime.kernels import Group
+from layerclock._runtime.positions import Positions
+
+LABEL = re.compile(r"--lc(\d+)")
+
+
+def label(op: int) -> str:
+    """What to append to the name of an op. XLA sorts ops by name, and this keeps their order."""
+    return f"--lc{op}"
+
+
+def labelled_op(name: str) -> int | None:
+    """The name of an op in a called function follows that of the call."""
+    found = LABEL.findall(name)
+    return int(found[-1]) if found else None
+
+
+class SourceOp(NamedTuple):
+    group: int
+    inputs: tuple[int, ...]  # the ops whose results it reads
+    kind: Literal["product", "view", "other"]  # a view, such as a reshape, may need no kernel
+    elements: float  # of its result, roughly
+
+
+class Body(NamedTuple):
+    """The whole program, or a loop's body or a branch in which layers are called."""
+
+    outside: Positions
+    caller: int | None = None  # the op
+
+
+@dataclass
+class Source:
+    """A body's groups come straight after that of its caller."""
+
+    has_thread_id: bool  # as its last parameter
+    ops: list[SourceOp] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+    bodies: list[Body] = field(default_factory=list)
+    body_of_group: list[int] = field(default_factory=list)
+
+    def bodies_around(self, op: int | None) -> Iterator[int]:
+        """Innermost first."""
+        while op is not None:
+            yield (body := self.body_of_group[self.ops[op].group])
+            op = self.bodies[body].caller
