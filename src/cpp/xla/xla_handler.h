@@ -10,8 +10,9 @@ namespace layerclock {
 // The custom call takes the token first and has the attribute `stamps`, an array of int32.
 constexpr char kCustomCallTarget[] = "layerclock_mark";
 
-// Gives the markers that are put in after fusion their token. It returns its operand, a thread's id.
-// With none, as in a loop, it returns the last that it was given for the same attribute `program`.
+// Gives the markers that are put in after fusion their token. It returns its operand, a thread's
+// id. With none, as in a loop, it returns the last that it was given for the same attribute
+// `program`.
 constexpr char kThreadIdTarget[] = "layerclock_thread_id";
 
 // The recorder. It records nothing until `layerclock_attach` has been called.

@@ -20,7 +20,8 @@ class ThreadId(NamedTuple):
 
 
 def runs_on_a_stream(module: Any) -> bool:
-    return module.device_type.lower() in ("gpu", "cuda", "rocm")
+    """A module does not name its platform, but only the GPU's scheduler leaves this note."""
+    return b"fingerprint_before_lhs" in module.frontend_attributes
 
 
 def insert(
@@ -64,7 +65,7 @@ def _insert_on_cpu(
     for written, members in segments:
         members = editor.place_views(members)
         if written:
-            token = editor.add_thread_id(thread_id, schedule) if token is None else token
+            token = editor.add_thread_id(thread_id) if token is None else token
             claimed = dict.fromkeys([token, *editor.first_inputs(members)])
             read = [each for each in editor.last_results(finished) if each not in claimed]
             editor.add_marker(written, list(claimed), read)
@@ -113,10 +114,10 @@ class _Editor:
                 awaited.update(each.operand_ids)
         return [x for x in members if x not in awaited and self._opcode(x) not in NO_KERNEL]
 
-    def add_thread_id(self, thread_id: ThreadId, schedule: Sequence[int]) -> int:
+    def add_thread_id(self, thread_id: ThreadId) -> int:
         operands = []
         if thread_id.is_parameter:
-            parameters = (x for x in map(self._instructions.get, schedule) if x.opcode == "parameter")
+            parameters = (x for x in self._instructions.values() if x.opcode == "parameter")
             last = max(parameters, key=lambda each: each.parameter_number)
             if last.shape.element_type != hlo.S32 or last.shape.dimensions:
                 raise ValueError("the thread's id is not the program's last parameter")

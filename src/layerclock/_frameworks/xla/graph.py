@@ -93,7 +93,9 @@ class Graph:
             elif opcode in ("fusion", "call"):
                 value = self._add(instruction.called_computation_ids[0], operands)
             else:
-                value = Node(instruction, opcode, operands, labelled_op(instruction.metadata.op_name))
+                value = Node(
+                    instruction, opcode, operands, labelled_op(instruction.metadata.op_name)
+                )
                 for operand in operands:
                     operand.users.append(value)
                 if opcode in CONTROL_FLOW and arguments is not None:

@@ -28,7 +28,7 @@ _MESSAGES = {
     "Schedule": "SequenceEntry[] sequences 1",
     "Module": """
         string name 1, Computation[] computations 3, int64 entry_computation_id 6,
-        Schedule schedule 7, string device_type 21""",
+        Schedule schedule 7, bytes frontend_attributes 19""",
 }
 
 S32, TUPLE, TOKEN = 4, 13, 17
@@ -58,7 +58,7 @@ def _message_classes() -> dict[str, Any]:
     }
 
 
-Module, Shape = map(_message_classes().get, ("Module", "Shape"))
+Module, Shape = map(_message_classes().__getitem__, ("Module", "Shape"))
 
 
 def leaves(shape: Any) -> list[Any]:

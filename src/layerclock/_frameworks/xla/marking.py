@@ -58,7 +58,8 @@ class _Marker:
             [Kernel(ops[each], has_markers=bool(inner[each])) for each in order],
             source.bodies[body].outside,
         )
-        self.hides_layers |= plan.hides_products
+        own = (number for number, op in enumerate(source.ops) if op.group in indices)
+        self.hides_layers |= plan.hides_products or owners.has_lost(own)
         for called in inner.values():
             for callee, inner_body in called.items():
                 if callee not in self.marked:
@@ -105,7 +106,9 @@ class _Marker:
                 if not start or (start.owner, start.step) != (at.owner, at.step):
                     raise StepsInOneKernel("XLA has made a loop of whole steps into one kernel")
 
-    def _ops_of(self, graph: Graph, owners: Owners, indices: Mapping[int, int]) -> dict[int, list[Op]]:
+    def _ops_of(
+        self, graph: Graph, owners: Owners, indices: Mapping[int, int]
+    ) -> dict[int, list[Op]]:
         """XLA computes a cheap op again in each kernel that reads it. The earliest owns it."""
         sources = self._source.ops
 
@@ -121,7 +124,9 @@ class _Marker:
             for op in ops:
                 share = sources[op].elements / whole if 0 < whole < float("inf") else 1 / len(ops)
                 yield Op(indices.get(sources[op].group), size * share, flops * share)
-                for each in owners.absorbed_by(op) if node.opcode == "custom-call" and flops else ():
+                for each in (
+                    owners.absorbed_by(op) if node.opcode == "custom-call" and flops else ()
+                ):
                     yield Op(indices.get(sources[each].group), size * share / 2)
 
         homes: dict[Hashable, int] = {}

@@ -14,7 +14,8 @@ from layerclock._frameworks.xla import hlo
 from layerclock._frameworks.xla.graph import CONTROL_FLOW, NO_KERNEL, Graph, Node
 from layerclock._frameworks.xla.source import Source
 
-_MOVES = {"copy", "transpose", "reshape", "reverse", "convert", "pad", "slice"}
+_LAYOUTS = {"copy", "transpose", "reshape", "convert"}
+_MOVES = {*_LAYOUTS, "reverse", "pad", "slice", "concatenate"}
 
 
 class Owners:
@@ -27,10 +28,17 @@ class Owners:
             for node in working
             if node.label is not None and not (node.is_indexing and _is_constant(node))
         }
-        self._present = {op for ops in self._found.values() for op in ops}
         products = [node for node in working if node.is_product]
+        # Products that share an operand are merged, between a concatenation and slices. Those get
+        # the name of whatever is next to them.
+        slices = {node: list(_beside(node, _users, "slice")) for node in products}
+        for node in filter(slices.get, products):
+            for each in (*slices[node], *_beside(node, _operands, "concatenate")):
+                if each.label is not None and source.ops[each.label].kind != "cut":
+                    self._found.pop(each, None)
+        self._present = {op for ops in self._found.values() for op in ops}
         self._claimed = {node.label for node in products}
-        self._found |= {node: ops for node in products if (ops := self._products_in(node))}
+        self._found |= {x: ops for x in products if (ops := self._products_in(x, bool(slices[x])))}
         self._present.update(op for node in products for op in self._found.get(node, ()))
         self._found |= {
             node: [op]
@@ -50,6 +58,12 @@ class Owners:
             found += (x for x in self._readers[each] if x not in self._present and x not in found)
         return [each for each in found[1:] if self._source.ops[each].kind == "other"]
 
+    def has_lost(self, ops: Iterable[int]) -> bool:
+        """Whether, of some layer's pass, no product at all is left among these ops."""
+        products = [op for op in ops if self._source.ops[op].kind == "product"]
+        kept = {self._payers_of(op) for op in products if op in self._present}
+        return not kept.issuperset(map(self._payers_of, products))
+
     @cached_property
     def _readers(self) -> list[list[int]]:
         readers: list[list[int]] = [[] for _ in self._source.ops]
@@ -58,13 +72,12 @@ class Owners:
                 readers[each].append(number)
         return readers
 
-    def _products_in(self, node: Node) -> list[int]:
+    def _products_in(self, node: Node, is_sliced: bool) -> list[int]:
         ops, own = self._source.ops, [] if node.label is None else [node.label]
         is_named = bool(own) and ops[own[0]].kind == "product"
-        after = list(_nearest(node, _users, self._is_owned))
-        is_sliced = any(each.opcode == "slice" for each in _nearest(node, _users, _is_no_view))
         if is_named and not is_sliced:
             return own
+        after = _nearest(node, _users, lambda x: self._is_owned(x) and x.label != node.label)
         readers = {op for each in after for op in self._found[each]}
         lost = sorted(
             op
@@ -137,8 +150,10 @@ def _operands(node: Node) -> list[Node]:
     return node.operands
 
 
-def _is_no_view(node: Node) -> bool:
-    return node.opcode not in NO_KERNEL
+def _beside(node: Node, step: Callable[[Node], list[Node]], opcode: str) -> Iterator[Node]:
+    """The ops of this kind that are next to `node`, but for changes of layout."""
+    nearest = _nearest(node, step, lambda x: x.opcode not in NO_KERNEL and x.opcode not in _LAYOUTS)
+    return (each for each in nearest if each.opcode == opcode)
 
 
 def _is_constant(node: Node) -> bool:

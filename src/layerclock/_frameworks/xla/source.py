@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from layerclock._runtime.kernels import Group
 from layerclock._runtime.positions import Positions
@@ -24,10 +24,14 @@ def labelled_op(name: str) -> int | None:
     return int(found[-1]) if found else None
 
 
+# A view, such as a reshape, may need no kernel. A cut is a slice or a concatenation.
+OpKind: TypeAlias = Literal["product", "view", "cut", "other"]
+
+
 class SourceOp(NamedTuple):
     group: int
     inputs: tuple[int, ...]  # the ops whose results it reads
-    kind: Literal["product", "view", "other"]  # a view, such as a reshape, may need no kernel
+    kind: OpKind
     elements: float  # of its result, roughly
 
 

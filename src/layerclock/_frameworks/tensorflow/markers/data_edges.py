@@ -13,7 +13,8 @@ from layerclock._frameworks.tensorflow.markers.schedule import Segment
 
 _NOT_ARRAYS_IN_XLA = {dtype.as_datatype_enum for dtype in (tf.resource, tf.string, tf.variant)}
 _VARIABLE_UPDATES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply")
-# XLA turns one input of these around first, in a kernel that needs none of the other inputs.
+# On the CPU, XLA turns one input of these around first, in a kernel that needs none of the others.
+# On a GPU cuDNN takes them as they are, and a select before it would be a copy.
 _REARRANGING = ("BackpropInput", "BackpropInputV2", "BackpropFilter", "BackpropFilterV2")
 # XLA first searches the forward input for its maxima, which needs no gradient.
 _SEARCHING = ("MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad")
@@ -22,8 +23,11 @@ _SEARCHING = ("MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad")
 class DataEdges(Edges):
     """A marker takes tensors as operands, and hands those on that later segments read."""
 
-    def __init__(self, flow: Dataflow, analysis: Analysis, segments: Sequence[Segment]) -> None:
+    def __init__(
+        self, flow: Dataflow, analysis: Analysis, segments: Sequence[Segment], on_gpu: bool
+    ) -> None:
         super().__init__(flow, analysis)
+        self._on_gpu = on_gpu
         self._handovers = _handovers(analysis, segments)
         self._previous: Segment | None = None
         self._stored: dict[Value, int] = {}  # what a marker has put in memory, oldest first
@@ -79,7 +83,7 @@ class DataEdges(Edges):
                     selected.append((node, outside.pop(min(outside, key=lambda v: v.size))))
                 elif any(value.size > SMALL for value in node.outputs):
                     _add_caveat(segment, f"its {node.op}")
-            if node.op.endswith(_REARRANGING):
+            if node.op.endswith(_REARRANGING) and not self._on_gpu:
                 selected += [(node, i) for value, i in outside.items() if value not in passed]
             if node.op in _SEARCHING and (searched := origin(node.inputs[0])) in outside:
                 if searched in self._stored:

@@ -105,7 +105,9 @@ def _call(call: _Call, stack: Stack) -> Any:
     if marked.one_at_a_time is None:
         return _run(call, stack, marked, off)
     outputs: list[Any] = []
-    is_free = run_if_free(marked.one_at_a_time, lambda: outputs.append(_run(call, stack, marked, off)))
+    is_free = run_if_free(
+        marked.one_at_a_time, lambda: outputs.append(_run(call, stack, marked, off))
+    )
     return outputs[0] if is_free else original(function, *tensors)
 
 
@@ -188,7 +190,9 @@ def _mark(
         machine = Machine(has_gpu=bool(marked.homes), expects_gpu=any(marked.homes.values()))
         library, name = FunctionLibrary(function), function.name.decode()
         fused = fusing.is_wanted(marked, traced)
-        definitions, marked.programs = insert_markers(library, name, stack, machine, fused, marked.on_host)
+        definitions, marked.programs = insert_markers(
+            library, name, stack, machine, fused, marked.on_host
+        )
         if machine.has_gpu:
             nodes = (node for each in definitions for node in each.node_def)
             gpus.name_streams({node.device for node in nodes if node.op == op_library.MARKER})

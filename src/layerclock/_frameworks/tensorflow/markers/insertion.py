@@ -17,6 +17,7 @@ from layerclock._frameworks.tensorflow.markers.data_edges import DataEdges
 from layerclock._frameworks.tensorflow.markers.dataflow import Dataflow, Node, Value
 from layerclock._frameworks.tensorflow.markers.edges import Edges
 from layerclock._frameworks.tensorflow.markers.gpu_graphs import await_batches, place_markers
+from layerclock._frameworks.tensorflow.markers.labelling import labelled_copy
 from layerclock._frameworks.tensorflow.markers.library import (
     CALLERS,
     FunctionLibrary,
@@ -29,9 +30,7 @@ from layerclock._frameworks.tensorflow.markers.replicas import replica_scope
 from layerclock._frameworks.tensorflow.markers.schedule import Segment, has_moves, schedule
 from layerclock._frameworks.tensorflow.op import compiler_hook
 from layerclock._frameworks.tensorflow.op.compiler_hook import Program
-from layerclock._frameworks.tensorflow.markers.labelling import labelled_copy
-from layerclock._runtime.scopes import Stack, nest
-from layerclock._runtime.stamps import stamps_for_move
+from layerclock._runtime.scopes import Stack
 
 _TOKEN = "layerclock_token"
 _TOKEN_TYPE = tf.int32.as_datatype_enum
@@ -91,7 +90,9 @@ class _Inserter:
         self, name: str, context: Stack, used: Collection[int] | None, takes_token: bool
     ) -> str:
         """Return the name of a copy that gets its markers once XLA has scheduled it."""
-        (*inner, definition), source = labelled_copy(self._library, name, context, used, takes_token)
+        (*inner, definition), source = labelled_copy(
+            self._library, name, context, used, takes_token
+        )
         self.definitions += inner
         definition.signature.name = name
         self._add(definition, takes_token)
@@ -156,7 +157,7 @@ class _Inserter:
         batch: list[Value],
     ) -> Edges:
         if flow.xla:
-            return DataEdges(flow, analysis, segments)
+            return DataEdges(flow, analysis, segments, self._machine.expects_gpu)
         if not self._machine.has_gpu:
             return ControlEdges(flow, analysis)
         place_markers(segments, device)

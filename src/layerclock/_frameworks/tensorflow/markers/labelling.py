@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 from layerclock._frameworks.tensorflow import private_tf
 from layerclock._frameworks.tensorflow.markers.analysis import Analysis, origin
@@ -17,13 +17,14 @@ from layerclock._frameworks.tensorflow.markers.library import CALLERS, FunctionL
 from layerclock._frameworks.tensorflow.markers.names import name_of_copy, prefix_of_inlined
 from layerclock._frameworks.tensorflow.markers.schedule import has_moves, in_source_order
 from layerclock._frameworks.tensorflow.session import locate
-from layerclock._frameworks.xla.source import Body, Source, SourceOp, label
+from layerclock._frameworks.xla.source import Body, OpKind, Source, SourceOp, label
 from layerclock._runtime.kernels import Group
 from layerclock._runtime.positions import Positions, note_output
 from layerclock._runtime.scopes import Stack, nest
 from layerclock._runtime.stamps import stamps_for_move
 
 _PRODUCT = re.compile(r"MatMul|Einsum|Conv(\d|$)|Conv2d|XlaConv|XlaDot")
+_CUTS = {"ConcatV2", "Pack", "Slice", "Split", "SplitV", "StridedSlice", "Unpack"}
 _VIEWS = {"Cast", "EnsureShape", "ExpandDims", "Reshape", "Squeeze", "Transpose", "BroadcastTo"}
 
 
@@ -64,7 +65,9 @@ class _Labeller:
         stack = None
         for item in in_source_order(flow, analysis):
             if isinstance(item, Boundary) or item.stack != stack:
-                self._add_group(stack := item.stack, body, isinstance(item, Boundary) and item.enters)
+                self._add_group(
+                    stack := item.stack, body, isinstance(item, Boundary) and item.enters
+                )
             if isinstance(item, Boundary):
                 continue
             inputs = (origin(value).node for value in analysis.reads(item))
@@ -123,8 +126,10 @@ class _Labeller:
         return str(definition.signature.name)
 
 
-def _kind_of(op: str) -> Literal["product", "view", "other"]:
-    return "product" if _PRODUCT.search(op) else "view" if op in _VIEWS else "other"
+def _kind_of(op: str) -> OpKind:
+    if _PRODUCT.search(op):
+        return "product"
+    return "view" if op in _VIEWS else "cut" if op in _CUTS else "other"
 
 
 def _rename(definition: Any, new_names: Mapping[str, str]) -> None:
@@ -137,6 +142,8 @@ def _rename(definition: Any, new_names: Mapping[str, str]) -> None:
         node.input[:] = map(renamed, list(node.input))
         if "_class" in node.attr:
             groups = node.attr["_class"].list.s
-            groups[:] = [b"loc:@" + renamed(x.decode().removeprefix("loc:@")).encode() for x in groups]
+            groups[:] = [
+                b"loc:@" + renamed(x.decode().removeprefix("loc:@")).encode() for x in groups
+            ]
     for results in (definition.ret, definition.control_ret):
         results.update({key: renamed(reference) for key, reference in results.items()})

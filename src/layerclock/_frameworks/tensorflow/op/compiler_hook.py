@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import re
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -39,7 +40,7 @@ def is_available() -> bool:
     """TensorFlow has the hook from 2.22 on."""
     install = op_library.load().layerclock_hook_compiler
     install.restype = ctypes.c_bool
-    return bool(install(_rewrite))
+    return bool(install(_callback))
 
 
 def expect(function: str, program: Program) -> None:
@@ -51,8 +52,7 @@ def _number_in(name: str) -> int:
     return int((re.findall(r"_layerclock_(\d+)", name) or [-1])[-1])
 
 
-@_Rewrite
-def _rewrite(name: bytes, module: int, size: int, reply: _Reply, context: int) -> None:  # type: ignore[valid-type]
+def _rewrite(name: bytes, module: int, size: int, reply: Callable[..., bool], context: int) -> None:
     """It runs within XLA, which no exception may reach. The program then stays as it is."""
     global compilations
     number = _number_in(name.decode(errors="replace"))
@@ -62,7 +62,7 @@ def _rewrite(name: bytes, module: int, size: int, reply: _Reply, context: int) -
         for replica in {each: None for group in program.source.groups for each in group.positions}:
             replica.journal.signal(Signal.WARM_UP)
         marked = marking.mark(ctypes.string_at(module, size), program.source, number)
-        if not reply(context, marked.module, len(marked.module)):  # type: ignore[misc]
+        if not reply(context, marked.module, len(marked.module)):
             raise ValueError("XLA does not take the program with markers between its kernels")
         program.is_marked = True
         program.hides_layers |= marked.hides_layers
@@ -70,3 +70,6 @@ def _rewrite(name: bytes, module: int, size: int, reply: _Reply, context: int) -
     except BaseException as error:
         program.error = error
     compilations += 1
+
+
+_callback = _Rewrite(_rewrite)  # XLA keeps it for good
