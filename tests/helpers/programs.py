@@ -1,7 +1,10 @@
-"""Compare the programs that XLA makes of two steps. Neither is run."""
+"""Read the program that XLA makes of a step, without running it."""
 
+import re
+from collections import defaultdict
 from functools import cache
 from hashlib import sha1
+from itertools import pairwise
 from typing import NamedTuple
 from unittest import mock
 
@@ -23,8 +26,8 @@ class _Stop(BaseException):
     pass
 
 
-def compiled_program(step, device="CPU:0"):
-    """Of the first function with weights that `step` calls."""
+def first_compiled_call(step):
+    """The name and the arguments of the function. `step` is stopped there."""
     calls = []
 
     def intercept(self, name, arguments, outputs, original=context.Context.call_function):
@@ -35,11 +38,19 @@ def compiled_program(step, device="CPU:0"):
 
     with mock.patch.object(context.Context, "call_function", intercept), pytest.raises(_Stop):
         step()
-    ((name, arguments),) = calls
+    return calls[0]
+
+
+def compiled_program(step, device="CPU:0"):
+    return _read(compiled_proto(step, device))
+
+
+def compiled_proto(step, device="CPU:0"):
+    name, arguments = first_compiled_call(step)
     device = f"/job:localhost/replica:0/task:0/device:{device}"
     stage = "optimized_hlo_proto_serialized"
     ir = context.context().get_compiler_ir(device, None, name, [], arguments, stage)
-    return _read(hlo_pb2.HloProto.FromString(ir))
+    return hlo_pb2.HloProto.FromString(ir)
 
 
 def _read(proto):
@@ -82,3 +93,65 @@ def _read(proto):
         sum(is_ours(each) for c in module.computations for each in c.instructions),
         sum(x.size for x in allocations if not (x.is_entry_computation_parameter or x.is_constant)),
     )
+
+
+def between_markers(proto):
+    """Each kernel that has an operand, with the stamps of the marker before it.
+
+    The CPU's runtime orders two kernels only if one writes memory that the other touches. This
+    proves from XLA's assignment of buffers that each is held between two neighbouring markers.
+    """
+    module, assignment = proto.hlo_module, proto.buffer_assignment
+    entry = next(each for each in module.computations if each.id == module.entry_computation_id)
+    by_id = {each.id: each for each in entry.instructions}
+    places = {
+        each.logical_buffer_id: (allocation.index, each.offset, each.offset + each.size)
+        for allocation in assignment.buffer_allocations
+        for each in allocation.assigned
+    }
+    located = [(each.defined_at, each.id) for each in assignment.logical_buffers]
+    located += [(each.location, each.source_buffer_id) for each in assignment.buffer_aliases]
+    defined = defaultdict(dict)
+    for location, buffer in located:
+        defined[location.instruction_id][tuple(location.shape_index)] = places[buffer]
+
+    def memory(number, index=()):
+        """Of the arrays in a result. A view has that of its operand."""
+        each = by_id[number]
+        if each.opcode in ("bitcast", "get-tuple-element"):
+            within = (each.tuple_index, *index) if each.opcode != "bitcast" else ()
+            return memory(each.operand_ids[0], within)
+        arrays = {at: x for at, x in defined[number].items() if at or not each.shape.tuple_shapes}
+        return {place for at, place in arrays.items() if at[: len(index)] == index}
+
+    def overlap(first, second):
+        return any(a[0] == b[0] and a[1] < b[2] and b[1] < a[2] for a in first for b in second)
+
+    order = module.schedule.sequences[entry.id].instruction_ids
+    kernels = [by_id[each] for each in order if by_id[each].opcode not in NO_KERNEL]
+    writes = [memory(each.id) for each in kernels]
+    touches = [memory(each.id).union(*map(memory, each.operand_ids)) for each in kernels]
+    waits_for = []
+    for i in range(len(kernels)):
+        waits_for.append(set())
+        for j in reversed(range(i)):
+            if j not in waits_for[i] and (
+                overlap(writes[i], touches[j]) or overlap(writes[j], touches[i])
+            ):
+                waits_for[i] |= {j, *waits_for[j]}
+
+    markers = [i for i, each in enumerate(kernels) if each.custom_call_target == "layerclock_mark"]
+    assert not [each.name for each in kernels[markers[-1] + 1 :]]
+    for opening, closing in pairwise(markers):
+        assert opening in waits_for[closing]
+        stamps = list(map(int, re.findall(r"-?\d+", kernels[opening].backend_config.decode())))[1:]
+        for i in range(opening + 1, closing):
+            assert i in waits_for[closing], f"{kernels[i].name} may end late"
+            if kernels[i].operand_ids:
+                assert opening in waits_for[i], f"{kernels[i].name} may start early"
+                yield _opcodes(module, kernels[i]), stamps
+
+
+def _opcodes(module, instruction):
+    called = (each for each in module.computations if each.id in instruction.called_computation_ids)
+    return {instruction.opcode, *(inner.opcode for each in called for inner in each.instructions)}

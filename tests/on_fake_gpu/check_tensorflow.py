@@ -10,6 +10,7 @@ import script
 import tensorflow as tf
 from keras import layers
 from ordering import describe, last_call, optimised_hlo
+from programs import compiled_program, first_compiled_call
 from support import COMPILE, X, as_step, fit, steps
 from tensorflow.python.framework import kernels
 
@@ -98,7 +99,7 @@ def test_rows_hold_the_time_of_their_own_kernels(execution, steps_per_execution)
     profile = layerclock.report(model)
     assert milliseconds(profile) == PRODUCTS
     assert (profile.execution, profile.device, profile.clock) == (execution, "GPU:0", "cuda_events")
-    assert (steps(profile), profile.dropped) == (4, 0)
+    assert (steps(profile), profile.dropped, profile.fused) == (4, 0, execution == "xla")
     assert profile.phases.backward.median == pytest.approx(7e-3, abs=1e-6)
     for row in profile:
         assert row.clock == "cuda_events"
@@ -236,6 +237,8 @@ def test_the_one_copy_of_a_batch_to_the_gpu_is_data(run, execution, copy):
         run(model, execution)
     profile = layerclock.report(model)
     products = 2 + (3 if run is by_fit else 0)
+    if run is by_fit and profile.fused:  # as without markers, XLA copies the head's old weights
+        products += 4 * 125 * 4 * 10e-6
     found = [each.median * 1e3 for each in (profile.phases.data, profile["first"].forward)]
     assert found == pytest.approx([copy, 1], abs=0.01)
     assert profile.step.median * 1e3 == pytest.approx(copy + products, abs=0.01)
@@ -279,8 +282,44 @@ def test_the_token_is_not_fetched_from_a_compiled_call_inside_a_graph():
     assert copies(layerclock.instrument) == copies(lambda model: model)
 
 
+def test_the_marked_resnet_is_the_untouched_one():
+    model = keras.applications.ResNet50(weights=None, input_shape=(64, 64, 3), classes=10)
+    model.compile("sgd", "sparse_categorical_crossentropy", jit_compile=True)
+    step = partial(model.train_on_batch, tf.ones((4, 64, 64, 3)), tf.zeros(4, tf.int32))
+    untouched = compiled_program(step, "GPU:0")
+    layerclock.instrument(model)
+    marked = compiled_program(step, "GPU:0")
+    assert marked.markers > 2 * 53  # convolutions
+    assert marked._replace(markers=0) == untouched
+
+
+def test_markers_before_fusion_copy_no_input_of_a_convolution():
+    stack = [layer for _ in range(2) for layer in (layers.Conv2D(8, 3), layers.Rescaling(2))]
+    model = layerclock.instrument(keras.Sequential([keras.Input((9, 9, 8)), *stack]), fused=False)
+    model.compile("sgd", "mse", jit_compile=True)
+    step = partial(model.train_on_batch, tf.ones((64, 9, 9, 8)), tf.ones((64, 5, 5, 8)))
+    hlo = optimised_hlo(*first_compiled_call(step), "GPU:0").decode()
+    assert "layerclock_mark" in hlo
+    assert [x for x in hlo.splitlines() if " select(" in x and "[64,7,7,8]" in x] == []
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_products_that_xla_merges_are_split_by_their_size_or_kept_apart(fused):
+    x = keras.Input((4,))
+    both = [layers.Dense(size, name=name)(x) for name, size in (("narrow", 2), ("wide", 6))]
+    model = layerclock.instrument(keras.Model(x, both), fused=fused)
+    step = as_step(model, "xla")
+    for _ in range(4):
+        step(X)
+    profile = layerclock.report(model)
+    times = [round(profile[name].forward.median * 1e3, 3) for name in ("narrow", "wide")]
+    assert (profile.fused, times) == ((True, [0.25, 0.75]) if fused else (False, [1, 1]))
+    assert profile["narrow"].fused_with == (("wide",) if fused else ())
+    assert ("~" in str(profile["wide"])) == bool(fused)
+
+
 def test_xla_copies_only_the_token_for_a_marker():
-    model = layerclock.instrument(dense_model("xla"))
+    model = layerclock.instrument(dense_model("xla"), fused=False)
     hlo = optimised_hlo(*last_call(lambda: train(model)), "GPU:0").decode()
     assert "layerclock_mark" in hlo
     assert [line for line in hlo.splitlines() if " copy(" in line and " = s32[] " not in line] == []

@@ -17,6 +17,10 @@ from layerclock._runtime.scopes import Scope
 from layerclock._runtime.session import Replica
 from layerclock._runtime.stamps import Stamps, stamps_for_move
 
+MIXED_STEPS = (
+    "A compiled function holds several steps and runs their kernels in turn, so only means and "
+    "shares are right, not medians. Make it one step with `with layerclock.step():`."
+)
 _LEAST_SHARE = 0.01
 _NOBODY: dict[Payer | None, float] = {None: 1}
 
@@ -42,26 +46,28 @@ class Kernel(NamedTuple):
 class Plan(NamedTuple):
     markers: list[Stamps]  # before each kernel, and after the last. Most are empty.
     hides_products: bool  # some kernel holds the convolutions or products of several rows
+    mixes_steps: bool = False  # it holds several steps, and runs a product of one during another
 
 
 def plan(groups: Sequence[Group], kernels: Sequence[Kernel], outside: Positions) -> Plan:
     """`groups` are in the order of the source, and `kernels` in that in which they run."""
     markers: list[Stamps] = [{} for _ in range(len(kernels) + 1)]
-    hides_products = False
+    hides_products = mixes_steps = False
     for replica in {r: None for at in (outside, *(g.positions for g in groups)) for r in at}:
         planner = _Planner(replica, groups, outside)
         for marker, stamps in zip(markers, planner.stamps_around(kernels), strict=True):
             if stamps:
                 marker[replica] = stamps
         hides_products |= planner.hides_products
-    return Plan(markers, hides_products)
+        mixes_steps |= planner.mixes_steps
+    return Plan(markers, hides_products, mixes_steps)
 
 
 class _Charge(NamedTuple):
     """How one kernel's time is divided. A payer of None is no part of the model's steps."""
 
     shares: dict[Payer | None, float]
-    group: int | None  # the one with the largest share, among those in the model's steps
+    group: int | None  # the last that pays, in the step that pays most
     is_major: bool  # it must count in its own step, even if that ends the one before
 
 
@@ -80,8 +86,8 @@ class _Planner:
         keys = [at and (at.owner, at.step) for at in self._at]
         self._steps = list(accumulate(a != b for a, b in zip([keys[0], *keys], keys, strict=False)))
         self._reached = 0  # the group up to which calls and steps have been recorded
-        self._charged: set[Payer] = set()
-        self.hides_products = False
+        self._charged: set[tuple[int, Payer | None]] = set()  # with the number of the step
+        self.hides_products = self.mixes_steps = False
 
     def stamps_around(self, kernels: Sequence[Kernel]) -> list[list[int]]:
         charges = [self._charge_of(kernel) for kernel in kernels]
@@ -89,11 +95,16 @@ class _Planner:
         steps = [self._steps[-1] if c.group is None else self._steps[c.group] for c in charges]
         unfinished = list(accumulate(reversed(steps), min))[::-1]
 
+        starts = zip(self._groups, self._at, strict=True)
+        has_several = sum(bool(at and _starts_step(at, group.entered)) for group, at in starts) > 1
+
         markers: list[list[_Stamp]] = []
         last: dict[Payer | None, float] = {self._payer_of(0): 1}
         for kernel, charge, earliest in zip(kernels, charges, unfinished, strict=True):
             passed = self._advance(charge.group) if self._is_due(charge, earliest) else []
             shares = charge.shares if self._at[self._reached] else _NOBODY
+            if has_several and charge.is_major and charge.group is not None:
+                self.mixes_steps |= self._steps[charge.group] != self._steps[self._reached]
             is_same = len(shares) == 1 and shares.keys() == last.keys() and not kernel.has_markers
             if is_same and not passed:
                 markers.append([])
@@ -119,23 +130,23 @@ class _Planner:
         paying = [
             (group, op.flops or op.bytes) for group, op in owned if op.flops or not has_products
         ]
-        if not paying:
-            return _Charge({self._unowned(): 1}, None, False)
         shares = self._shares_of(paying)
         passengers = tuple(
             (payer, max(round(share, 2), _LEAST_SHARE))
             for payer, share in self._shares_of([(group, op.bytes) for group, op in owned]).items()
             if payer and payer not in shares
         )
+        if not paying:
+            return _Charge({self._unowned(passengers): 1}, None, False)
         fusion = Fusion(tuple(shares) if len(shares) > 1 else (), passengers)
-        self._charged.update(filter(None, shares))
+        self._charged.update((self._steps[group], self._payer_of(group)) for group, _ in paying)
         self.hides_products |= has_products and len({p.layers for p in shares if p}) > 1
         in_steps = (group for group, _ in paying if self._at[group] or kernel.has_markers)
-        return _Charge(
-            {p and p._replace(fusion=fusion): share for p, share in shares.items()},
-            max(in_steps, key=lambda group: shares[self._payer_of(group)], default=None),
-            has_products or kernel.has_markers,
-        )
+        last = max(in_steps, key=lambda group: shares[self._payer_of(group)], default=None)
+        if last is not None:
+            last = max(group for group, _ in paying if self._steps[group] == self._steps[last])
+        fused = {payer and payer._replace(fusion=fusion): share for payer, share in shares.items()}
+        return _Charge(fused, last, has_products or kernel.has_markers)
 
     def _shares_of(self, weights: Sequence[tuple[int, float]]) -> dict[Payer | None, float]:
         """From the weights of groups. In the order of the source, with None last."""
@@ -145,11 +156,11 @@ class _Planner:
         whole = totals.total()
         return {payer: total / whole for payer, total in totals.items()}
 
-    def _unowned(self) -> Payer:
+    def _unowned(self, passengers: tuple[tuple[Payer, float], ...]) -> Payer:
         """All of a program that a layer calls is at least that layer's."""
         outside = self._payer_of(0)
         payer = outside if outside and outside.layers else Payer("other")
-        return payer._replace(fusion=Fusion(unowned=not payer.layers))
+        return payer._replace(fusion=Fusion((), passengers, unowned=not payer.layers))
 
     def _is_due(self, charge: _Charge, earliest_unfinished: int) -> bool:
         """Whether to record all that comes before this kernel's group in the source.
@@ -176,9 +187,9 @@ class _Planner:
             for code, tag in zip(triples[1::3], triples[2::3], strict=True):
                 if code < 0:
                     stamps.append(_Stamp(code, tag))
-                elif payers[code] not in self._charged:
+                elif (self._steps[self._reached], payers[code]) not in self._charged:
                     stamps.append(_Stamp(payers[code]))
-                    self._charged.update(filter(None, [self._payer_of(self._reached)]))
+                    self._charged.add((self._steps[self._reached], self._payer_of(self._reached)))
         return stamps
 
     def _numbered(self, stamps: Sequence[_Stamp]) -> list[int]:
@@ -196,6 +207,10 @@ class _Planner:
 
 def _in_a_step(position: Position | None) -> Position | None:
     return position if position and position.owner else None
+
+
+def _starts_step(at: Position, entered: Scope | None) -> bool:
+    return entered is not None and entered is (at.step or at.owner) and not entered.backward
 
 
 def _stamp_of(payer: Payer | None, tag: int = 0) -> _Stamp:

@@ -74,7 +74,7 @@ def test_a_bad_log_dir_is_refused_before_training(tmp_path):
 
 
 def test_layers_are_spans_in_tensorflows_profiler(tmp_path, execution):
-    model = layerclock.instrument(nested_model(execution))
+    model = layerclock.instrument(nested_model(execution), fused=False)
     fit(model)
     with tf.profiler.experimental.Profile(str(tmp_path)):
         for _ in range(2):

@@ -1,5 +1,7 @@
 """Each piece of work lies between the markers of the layer and pass that it belongs to."""
 
+from functools import partial
+
 import keras
 import pytest
 import tensorflow as tf
@@ -22,10 +24,12 @@ import layerclock
 from layerclock._frameworks.tensorflow.markers import data_edges, edges
 from layerclock._frameworks.tensorflow.session import sessions
 
+instrument = partial(layerclock.instrument, fused=False)  # `test_fused.py` has the other markers
+
 
 def training_charges(model, execution, settings=None, **options):
     model.compile(**{"optimizer": "sgd", "loss": "mse", **options, **COMPILE[execution]})
-    layerclock.instrument(model, **settings or {})
+    instrument(model, **settings or {})
     return charges(model, lambda: model.train_on_batch(X, X), execution)
 
 
@@ -55,7 +59,7 @@ def test_work_stays_in_its_layer_when_grappler_moves_the_next_layers_constant(jo
         return join(work(x, "left"), work(x[::-1], "right"))
 
     stack = keras.layers.Lambda(first, name="first"), keras.layers.Lambda(then)
-    model = layerclock.instrument(chain(*stack))
+    model = instrument(chain(*stack))
     step = tf.function(model)
     found = charges_after_grappler(model, lambda: step(X))
     assert found == {"left": {"forward first"}, "right": {"forward first"}}
@@ -151,7 +155,7 @@ def test_phases(execution):
 
 
 def test_layers_behind_an_inner_function(compiled):
-    model = layerclock.instrument(chain(Working(name="a"), Working(name="b")))
+    model = instrument(chain(Working(name="a"), Working(name="b")))
     inner = tf.function(model)
 
     def step():
@@ -164,7 +168,7 @@ def test_layers_behind_an_inner_function(compiled):
 
 
 def test_regions(execution):
-    model = layerclock.instrument(chain(Working(name="a")))
+    model = instrument(chain(Working(name="a")))
 
     def step(x):
         with layerclock.region("before"):
@@ -186,8 +190,8 @@ def test_regions(execution):
 
 @pytest.mark.parametrize("behind_function", [False, True])
 def test_discriminator_step_gains_no_work_from_the_generator(compiled, behind_function):
-    generator = layerclock.instrument(chain(Working(name="g")))
-    discriminator = layerclock.instrument(chain(Working(name="d")))
+    generator = instrument(chain(Working(name="g")))
+    discriminator = instrument(chain(Working(name="d")))
     generate = tf.function(generator) if behind_function else generator
 
     def step(x):
@@ -215,7 +219,7 @@ def test_xla_copies_no_weight_for_a_marker():
     stack = [keras.layers.Embedding(1000, 64), keras.layers.Flatten(), keras.layers.Dense(333)]
     model = keras.Sequential([keras.Input((4,), dtype="int32"), *stack])
     model.compile("sgd", "mse", jit_compile=True)
-    layerclock.instrument(model)
+    instrument(model)
     batch = tf.zeros((8, 4), tf.int32), tf.zeros((8, 333))
     hlo = optimised_hlo(*last_call(lambda: model.train_on_batch(*batch))).decode()
     copies = [line for line in hlo.splitlines() if " copy(" in line or " select(" in line]
@@ -227,7 +231,7 @@ def test_xla_turns_a_convolutions_operands_around_inside_its_backward_pass():
     stack = [keras.layers.Conv2D(8, 3, name=name) for name in "abc"]
     model = keras.Sequential([keras.Input((9, 9, 4)), *stack])
     model.compile("sgd", "mse", jit_compile=True)
-    layerclock.instrument(model)
+    instrument(model)
     batch = tf.ones((2, 9, 9, 4)), tf.ones((2, 3, 3, 8))
     inputs, markers, _ = read_hlo(optimised_hlo(*last_call(lambda: model.train_on_batch(*batch))))
     turning = {name: ["turning"] for name in inputs if "transpose" in name or "reverse" in name}
@@ -243,7 +247,7 @@ def test_xla_searches_for_a_pools_maxima_inside_its_backward_pass():
     ]
     model = keras.Sequential([keras.Input((10, 10, 4)), *stack])
     model.compile("sgd", "mse", jit_compile=True)
-    layerclock.instrument(model)
+    instrument(model)
     batch = tf.ones((2, 10, 10, 4)), tf.ones((2, 4, 4, 8))
     hlo = optimised_hlo(*last_call(lambda: model.train_on_batch(*batch)))
     inputs, markers, _ = read_hlo(hlo)
@@ -256,7 +260,7 @@ def test_xla_searches_for_a_pools_maxima_inside_its_backward_pass():
 def test_work_that_xla_cannot_hold_back_is_noted():
     model = keras.Sequential([keras.Input((2, 2)), keras.layers.LSTM(4, name="lstm")])
     model.compile("sgd", "mse", jit_compile=True)
-    layerclock.instrument(model).train_on_batch(X.reshape(8, 2, 2), X)
+    instrument(model).train_on_batch(X.reshape(8, 2, 2), X)
     assert "may be charged to earlier rows" in layerclock.report(model)["lstm"].note
 
 
@@ -264,7 +268,7 @@ def test_layers_left_out_get_no_markers():
     def markers(**settings):
         model = chain(keras.Sequential([keras.layers.Dense(4) for _ in range(5)]))
         model.compile("sgd", "mse", jit_compile=False)
-        layerclock.instrument(model, **settings)
+        instrument(model, **settings)
         return len(read_function(last_call(lambda: model.train_on_batch(X, X))[0])[1])
 
     assert markers() - markers(depth=1) == 2 * (5 - 1)

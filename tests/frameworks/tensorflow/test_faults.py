@@ -16,6 +16,7 @@ from layerclock import LayerclockError, UnknownNameError, _core
 from layerclock._analysis.collector import collector
 from layerclock._frameworks.keras import private_keras
 from layerclock._frameworks.tensorflow.markers import edges, function_calls, preflight
+from layerclock._frameworks.tensorflow.op import compiler_hook
 from layerclock._runtime import tracker
 
 
@@ -189,6 +190,7 @@ def test_a_fault_in_inserting_markers_costs_only_the_layers_times(monkeypatch, c
 
 @pytest.fixture
 def markers_do_not_compile(monkeypatch):
+    monkeypatch.setattr(compiler_hook, "is_available", lambda: False)
     open_segment = edges.Edges.open
 
     def open_with_an_op_that_xla_lacks(self, segment, token):

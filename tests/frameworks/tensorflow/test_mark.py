@@ -39,7 +39,7 @@ def model_with(body, execution, first=False, **parts):
 
 
 def charged(body, execution, **options):
-    model = layerclock.instrument(model_with(body, execution, **options))
+    model = layerclock.instrument(model_with(body, execution, **options), fused=False)
     return charges(model, lambda: model.train_on_batch(X, X), execution)
 
 

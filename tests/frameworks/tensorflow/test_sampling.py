@@ -56,13 +56,13 @@ def test_the_first_step_after_warm_up_is_timed(execution):
 
 
 def functions_run(step):
-    """For each function that `step` has the runtime execute, whether it holds a marker."""
+    """For each function that `step` has the runtime execute, whether it is a copy for markers."""
     with mock.patch.object(
         context.Context, "call_function", autospec=True, side_effect=context.Context.call_function
     ) as spy:
         step()
     definitions = (context.context().get_function_def(call.args[1]) for call in spy.call_args_list)
-    return ["LayerclockMark" in str(each) for each in definitions]
+    return ["layerclock" in str(each) for each in definitions]
 
 
 @pytest.mark.parametrize("steps_per_execution", [1, 2])

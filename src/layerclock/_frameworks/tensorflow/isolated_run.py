@@ -37,7 +37,7 @@ class IsolatedRun:
         execution: Execution,
     ) -> None:
         self._model, self._arguments, self._mode = model, arguments, mode
-        self.session = instrumenting.new_session(model, Selection())
+        self.session = instrumenting.new_session(model, Selection(fused=False))
         undo.callback(setattr, eager_tracker(), "last_model", eager_tracker().last_model)
         undo.enter_context(sessions.isolating(self.session))
         instrumenting.install_hooks(self.session)

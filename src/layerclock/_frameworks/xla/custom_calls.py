@@ -94,16 +94,18 @@ class _Editor:
         return [each for each in members if each not in self._placed]
 
     def first_inputs(self, members: Sequence[int]) -> Iterator[int]:
-        """An input of each kernel that waits for no other in the segment."""
-        inside = set(members)
+        """An input of each kernel that does not already wait for one that is held back."""
+        inside, held = set(members), set[int]()
         for each in map(self._instructions.__getitem__, members):
-            if each.opcode in NO_KERNEL:
-                continue
             arrays = [array for operand in each.operand_ids for array in self._arrays_in(operand)]
+            ready = [array for array in arrays if array not in inside]
             if each.opcode in ("while", "conditional", "call"):  # it need not touch them all
-                yield from (array for array in arrays if array not in inside)
-            elif inside.isdisjoint(arrays):
-                yield from sorted(arrays, key=lambda x: self._opcode(x) == "constant")[:1]
+                yield from ready
+            elif held.isdisjoint(each.operand_ids):
+                if each.opcode in NO_KERNEL or not ready:
+                    continue
+                yield min(ready, key=lambda array: self._opcode(array) == "constant")
+            held.add(each.id)
 
     def last_results(self, members: Sequence[int]) -> list[int]:
         """The kernels for which no other in the segment waits."""

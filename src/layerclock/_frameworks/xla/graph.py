@@ -71,6 +71,10 @@ class Graph:
         self.kernels: dict[int, list[Node]] = {}  # the ops of each instruction that does work
         self.fused_loops: list[Node] = []  # the loops and branches that are part of a kernel
         self._add(computation, None)
+        instructions = computations[computation].instructions
+        self.without_operands = [
+            x.id for x in instructions if x.id in self.kernels and not x.operand_ids
+        ]
 
     def labels_in(self, computation: int) -> Iterator[int]:
         for instruction in self._computations[computation].instructions:

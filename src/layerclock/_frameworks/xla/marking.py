@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 from layerclock._frameworks.xla import custom_calls, hlo
 from layerclock._frameworks.xla.graph import CONTROL_FLOW, Graph, Node
@@ -13,24 +14,25 @@ from layerclock._frameworks.xla.source import Source
 from layerclock._runtime import kernels
 from layerclock._runtime.kernels import Kernel, Op
 
-
-class Marked(NamedTuple):
-    module: bytes
-    hides_layers: bool  # a kernel holds the products of several layers, or a loop that calls some
-    has_inner_markers: bool  # in a loop or branch on the CPU, where two runs cannot be told apart
+_LARGE = 2**16  # bytes
+_EARLY_START = "under XLA, filling its scratch tensors may be charged to earlier rows"
+_FUSED_LOOP = "runs in a loop that XLA has made one kernel, which counts as one call"
 
 
-class StepsInOneKernel(ValueError):
-    pass
+@dataclass
+class Findings:
+    hides_layers: bool = False  # a kernel has several layers' products, or a loop that calls some
+    mixes_steps: bool = False
+    has_inner_markers: bool = False  # in a loop or branch on the CPU, which cannot tell runs apart
+    caveats: dict[int, str] = field(default_factory=dict)  # by group, for its row
 
 
-def mark(serialised: bytes, source: Source, number: int) -> Marked:
+def mark(serialised: bytes, source: Source, number: int) -> tuple[bytes, Findings]:
     """`number` tells this program from others that may run at the same time."""
     module = hlo.Module.FromString(serialised)
     marker = _Marker(module, source, number)
     marker.mark(module.entry_computation_id, body=0)
-    has_inner_markers = len(marker.marked) > 1 and not custom_calls.runs_on_a_stream(module)
-    return Marked(module.SerializeToString(), marker.hides_layers, has_inner_markers)
+    return module.SerializeToString(), marker.findings
 
 
 class _Marker:
@@ -38,11 +40,13 @@ class _Marker:
         self._module, self._source, self._number = module, source, number
         self._computations = {each.id: each for each in module.computations}
         self._schedules = {x.key: x.value.instruction_ids for x in module.schedule.sequences}
-        self.marked: set[int] = set()
-        self.hides_layers = False
+        self._marked: set[int] = set()
+        self._on_cpu = not custom_calls.runs_on_a_stream(module)
+        self.findings = Findings()
 
     def mark(self, computation: int, body: int) -> None:
-        self.marked.add(computation)
+        self._marked.add(computation)
+        self.findings.has_inner_markers |= self._on_cpu and body > 0
         source, graph = self._source, Graph(self._computations, computation)
         owners = Owners(graph, source)
         order = [each for each in self._schedules[computation] if each in graph.kernels]
@@ -59,10 +63,12 @@ class _Marker:
             source.bodies[body].outside,
         )
         own = (number for number, op in enumerate(source.ops) if op.group in indices)
-        self.hides_layers |= plan.hides_products or owners.has_lost(own)
+        self.findings.hides_layers |= plan.hides_products or owners.has_lost(own)
+        self.findings.mixes_steps |= plan.mixes_steps
+        self._note_early_starters(graph, owners)
         for called in inner.values():
             for callee, inner_body in called.items():
-                if callee not in self.marked:
+                if callee not in self._marked:
                     self.mark(callee, inner_body)
         stamps = [list(chain(*each.values())) for each in plan.markers]
         custom_calls.insert(
@@ -97,14 +103,23 @@ class _Marker:
                 self._note_fused_loop(each)
         return bodies
 
+    def _note_early_starters(self, graph: Graph, owners: Owners) -> None:
+        """On the CPU, a kernel that reads nothing cannot be made to wait for a marker."""
+        for each in graph.without_operands if self._on_cpu else ():
+            for node in graph.kernels[each]:
+                for op in owners.of(node) if node.bytes() >= _LARGE else ():
+                    self.findings.caveats.setdefault(self._source.ops[op].group, _EARLY_START)
+
     def _note_fused_loop(self, body: int) -> None:
-        source, self.hides_layers = self._source, True
+        source, self.findings.hides_layers = self._source, True
         outside = source.bodies[body].outside
-        for group, within in zip(source.groups, source.body_of_group, strict=True):
-            for replica, at in group.positions.items() if within == body else ():
+        for group in (each for each, within in enumerate(source.body_of_group) if within == body):
+            for replica, at in source.groups[group].positions.items():
                 start = outside.get(replica)
                 if not start or (start.owner, start.step) != (at.owner, at.step):
-                    raise StepsInOneKernel("XLA has made a loop of whole steps into one kernel")
+                    raise ValueError("XLA has made a loop of whole steps into one kernel")
+            if source.groups[group].entered:
+                self.findings.caveats[group] = _FUSED_LOOP
 
     def _ops_of(
         self, graph: Graph, owners: Owners, indices: Mapping[int, int]

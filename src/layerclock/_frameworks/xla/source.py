@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from layerclock._runtime.kernels import Group
 from layerclock._runtime.positions import Positions
+from layerclock._runtime.stamps import stamps_for_move
 
 LABEL = re.compile(r"--lc(\d+)")
 
@@ -51,6 +52,22 @@ class Source:
     groups: list[Group] = field(default_factory=list)
     bodies: list[Body] = field(default_factory=list)
     body_of_group: list[int] = field(default_factory=list)
+
+    def drop_bystanders(self) -> None:
+        """Nothing may be written on the timeline of a replica that runs none of this."""
+        outside = self.bodies[0].outside
+        moving = {r for group in self.groups for r in stamps_for_move(outside, group.positions)}
+
+        def kept(positions: Positions) -> Positions:
+            return {replica: at for replica, at in positions.items() if replica in moving}
+
+        self.groups = [each._replace(positions=kept(each.positions)) for each in self.groups]
+        self.bodies = [each._replace(outside=kept(each.outside)) for each in self.bodies]
+
+    def add_caveat(self, group: int, caveat: str) -> None:
+        for position in self.groups[group].positions.values():
+            if position.attribution.row is not None:
+                position.attribution.row.caveat = caveat
 
     def bodies_around(self, op: int | None) -> Iterator[int]:
         """Innermost first."""

@@ -11,6 +11,7 @@ import time
 from layerclock import _core
 from layerclock._analysis.collector import collector
 from layerclock._analysis.intervals import Intervals, select
+from layerclock._analysis.shared_kernels import back_dated
 from layerclock._analysis.spans import nested_spans
 from layerclock._frameworks.tensorflow.op import op_library
 from layerclock._frameworks.tensorflow.session import sessions
@@ -33,7 +34,7 @@ def hand_over(thread_id: int, since: int) -> int:
             own = select(records, records["channel"] == replica.journal.channel)
             if len(own) < 2:
                 continue
-            intervals = Intervals.of([[own]], collector.pauses)
+            intervals = Intervals.of([[back_dated(own)]], collector.pauses)
             on_host = intervals._replace(starts=intervals.host_starts, ends=intervals.host_ends)
             suffix = f", replica {replica.index}" if len(session.replicas) > 1 else ""
             for span in nested_spans(on_host, replica.journal.payers, session.tree.timed_paths()):

@@ -13,6 +13,7 @@ from layerclock._frameworks.tensorflow.markers.traced_functions import (
 )
 from layerclock._frameworks.tensorflow.op import compiler_hook
 from layerclock._locks import new_lock
+from layerclock._runtime.kernels import MIXED_STEPS
 
 _NOT_FUSED = "Despite fused=True, the layers of a compiled function are kept apart:"
 
@@ -38,11 +39,19 @@ def review(marked: MarkedFunction, traced: TracedFunction) -> None:
             keep_apart(marked, traced, error)
             if not isinstance(error, Exception):  # Ctrl-C struck within XLA
                 raise error
-    if not (traced.must_stay_apart or any(each.is_marked for each in programs)):
+    found = [each for program in programs for each in program.findings]
+    if not (found or traced.must_stay_apart):
         keep_apart(marked, traced, LookupError("its compiler did not show the scheduled program"))
-    if any(each.hides_layers for each in programs) and not _insists(marked):
-        traced.must_stay_apart = True
-    if marked.one_at_a_time is None and any(each.has_inner_markers for each in programs):
+    if not _insists(marked):
+        traced.must_stay_apart |= any(each.hides_layers or each.mixes_steps for each in found)
+    if traced.must_stay_apart:
+        return
+    for session in marked.sessions if any(each.mixes_steps for each in found) else ():
+        session.complain(MIXED_STEPS)
+    for program in programs:
+        for group, caveat in (x for each in program.findings for x in each.caveats.items()):
+            program.source.add_caveat(group, caveat)
+    if marked.one_at_a_time is None and any(each.has_inner_markers for each in found):
         marked.one_at_a_time = new_lock()
 
 

@@ -19,9 +19,8 @@ from layerclock._frameworks.tensorflow.markers.schedule import has_moves, in_sou
 from layerclock._frameworks.tensorflow.session import locate
 from layerclock._frameworks.xla.source import Body, OpKind, Source, SourceOp, label
 from layerclock._runtime.kernels import Group
-from layerclock._runtime.positions import Positions, note_output
-from layerclock._runtime.scopes import Stack, nest
-from layerclock._runtime.stamps import stamps_for_move
+from layerclock._runtime.positions import note_output
+from layerclock._runtime.scopes import Stack
 
 _PRODUCT = re.compile(r"MatMul|Einsum|Conv(\d|$)|Conv2d|XlaConv|XlaDot")
 _CUTS = {"ConcatV2", "Pack", "Slice", "Split", "SplitV", "StridedSlice", "Unpack"}
@@ -36,21 +35,17 @@ def labelled_copy(
     has_thread_id: bool,
 ) -> tuple[list[Any], Source]:
     """The definitions, callees first. `used` are the positions of the results that are read."""
-    labeller = _Labeller(library, name, context, Source(has_thread_id))
+    labeller = _Labeller(library, Source(has_thread_id))
     labeller.add_body(name, context, used, caller=None)
+    labeller.source.drop_bystanders()
     return labeller.definitions, labeller.source
 
 
 class _Labeller:
-    def __init__(self, library: FunctionLibrary, name: str, context: Stack, source: Source) -> None:
+    def __init__(self, library: FunctionLibrary, source: Source) -> None:
         self._library, self.source = library, source
+        self._locate = cache(locate)
         self.definitions: list[Any] = []
-        # Another replica has a timeline of its own, on which this function must write nothing.
-        outside, stacks = locate(context), set(library.stacks(name))
-        moving = {r for x in stacks for r in stamps_for_move(outside, locate(nest(context, x)))}
-        self._locate: Callable[[Stack], Positions] = cache(
-            lambda stack: {r: at for r, at in locate(stack).items() if r in moving}
-        )
 
     def add_body(
         self, name: str, context: Stack, used: Collection[int] | None, caller: int | None

@@ -6,7 +6,7 @@ import ctypes
 import re
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 from layerclock._frameworks.tensorflow.op import op_library
@@ -25,9 +25,7 @@ class Program:
     """A labelled function, and what came of compiling it. Each input shape is compiled anew."""
 
     source: Source
-    is_marked: bool = False
-    hides_layers: bool = False
-    has_inner_markers: bool = False
+    findings: list[marking.Findings] = field(default_factory=list)  # of each compilation
     error: BaseException | None = None
 
 
@@ -61,12 +59,10 @@ def _rewrite(name: bytes, module: int, size: int, reply: Callable[..., bool], co
     try:
         for replica in {each: None for group in program.source.groups for each in group.positions}:
             replica.journal.signal(Signal.WARM_UP)
-        marked = marking.mark(ctypes.string_at(module, size), program.source, number)
-        if not reply(context, marked.module, len(marked.module)):
+        marked, findings = marking.mark(ctypes.string_at(module, size), program.source, number)
+        if not reply(context, marked, len(marked)):
             raise ValueError("XLA does not take the program with markers between its kernels")
-        program.is_marked = True
-        program.hides_layers |= marked.hides_layers
-        program.has_inner_markers |= marked.has_inner_markers
+        program.findings.append(findings)
     except BaseException as error:
         program.error = error
     compilations += 1
