@@ -97,6 +97,8 @@ class _Planner:
 
         starts = zip(self._groups, self._at, strict=True)
         has_several = sum(bool(at and _starts_step(at, group.entered)) for group, at in starts) > 1
+        if has_several:  # a payer's kernels may all count in other steps
+            self._charged.clear()
 
         markers: list[list[_Stamp]] = []
         last: dict[Payer | None, float] = {self._payer_of(0): 1}
