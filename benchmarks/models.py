@@ -4,6 +4,7 @@ Usage: python benchmarks/models.py [MODEL ...] [graph] [xla]
 """
 
 import sys
+from functools import partial
 
 import keras
 import numpy as np
@@ -38,7 +39,14 @@ def cnn():
     return _stack((64, 28, 28, 1), *blocks[0], *blocks[1], layers.Flatten(), layers.Dropout(0.5))
 
 
-def _application(build, batch):
+def blocks():
+    """Cheap layers, which XLA fuses into each other."""
+    kinds = [partial(layers.Conv2D, 32, 1), layers.BatchNormalization, layers.ReLU]
+    stack = [kind() for kind in [*kinds, partial(layers.Rescaling, 0.9)] * 6]
+    return _stack((16, 32, 32, 32), *stack, layers.GlobalAveragePooling2D())
+
+
+def application(build, batch):
     model = build(weights=None, input_shape=(64, 64, 3), classes=CLASSES)
     return model, RANDOM.normal(size=(batch, 64, 64, 3)).astype("float32")
 
@@ -51,11 +59,11 @@ def _text_model(body):
 
 
 def resnet():
-    return _application(keras.applications.ResNet50, 4)
+    return application(keras.applications.ResNet50, 4)
 
 
 def mobilenet():
-    return _application(keras.applications.MobileNetV2, 8)
+    return application(keras.applications.MobileNetV2, 8)
 
 
 def text():
@@ -77,7 +85,7 @@ def transformer():
 
 
 BUILDERS = {
-    each.__name__: each for each in (tiny, mlp, cnn, mobilenet, resnet, text, lstm, transformer)
+    each.__name__: each for each in (tiny, mlp, cnn, blocks, mobilenet, resnet, text, lstm, transformer)
 }
 
 

@@ -18,8 +18,9 @@ import tensorflow as tf
 
 import layerclock
 
-SECONDS = {"mlp": 15, "cnn": 15, "mobilenet": 25, "resnet": 30}
+SECONDS = {"mlp": 15, "cnn": 15, "blocks": 15, "mobilenet": 25, "resnet": 30}
 SAMPLED = ("mlp", "cnn")  # these are also run with every=100
+BOTH_WAYS = ("mlp", "cnn", "blocks")  # and these, under XLA, with fused=True and fused=False
 EXECUTIONS, MODES = ("graph", "xla"), ("train", "predict")
 TURN_SECONDS = 0.08
 
@@ -34,17 +35,17 @@ def keep_freed_memory():
 class Runner(keras.callbacks.Callback):
     """Times the batches of a loop, without its setting up and tearing down."""
 
-    def __init__(self, name, execution, every=None, copies=1):
+    def __init__(self, name, execution, every=None, copies=1, fused=None):
         super().__init__()
-        self._subject, *batch = models.compiled(name, execution)
+        self.subject, *batch = models.compiled(name, execution)
         x, y = (tf.concat([each] * copies, 0) for each in batch)
         self._data = {"train": models.repeated(x, y), "predict": models.repeated(x)}
         if every:
-            layerclock.instrument(self._subject, every=every)
+            layerclock.instrument(self.subject, every=every, fused=fused)
 
     def seconds_a_step(self, mode, steps):
         self._start = None
-        loop = self._subject.fit if mode == "train" else self._subject.predict
+        loop = self.subject.fit if mode == "train" else self.subject.predict
         limit = (
             {"steps_per_epoch": steps, "shuffle": False} if mode == "train" else {"steps": steps}
         )
@@ -74,6 +75,8 @@ def compare(name, execution, modes):
     others = {"control": Runner(name, execution), "layerclock": Runner(name, execution, 1)}
     if name in SAMPLED:
         others["every=100"] = Runner(name, execution, 100)
+    if execution == "xla" and name in BOTH_WAYS:
+        others |= {f"fused={x}": Runner(name, execution, 1, fused=x) for x in (True, False)}
     runners = [plain, *others.values()]
 
     for mode in modes:

@@ -32,6 +32,8 @@ def register(on_gpu: bool) -> None:
     handler = handlers.layerclock_mark_on_cuda if on_gpu else handlers.layerclock_mark_on_host
     platform = "CUDA" if on_gpu else "cpu"
     jax.ffi.register_ffi_target("layerclock_mark", jax.ffi.pycapsule(handler), platform)
+    thread_id = jax.ffi.pycapsule(handlers.layerclock_thread_id_on_host)
+    jax.ffi.register_ffi_target("layerclock_thread_id", thread_id, "cpu")
 
 
 def mark(*operands: Any) -> Any:
@@ -66,11 +68,17 @@ class Multiplier:
         self._last.block_until_ready()
 
 
-def run(check: Check) -> None:
+def set_up(check: Check) -> bool:
+    """Return whether it runs on a GPU."""
     on_gpu = jax.default_backend() == "gpu"
     check.runs_on(f"JAX {jax.__version__}", jax.devices()[0].device_kind if on_gpu else None)
     jax.config.update("jax_default_matmul_precision", "float32")  # as in PyTorch's part
     register(on_gpu)
+    return on_gpu
+
+
+def run(check: Check) -> None:
+    on_gpu = set_up(check)
     multiplier, start = Multiplier(check), _core.position()
     product = planted.product_seconds(check, multiplier, share=0.4)
     multiplier.wait()

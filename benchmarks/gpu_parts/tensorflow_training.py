@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import compiled
 import keras
 import models
 import numpy as np
@@ -53,12 +54,23 @@ def run_overhead(check: Check) -> None:
     found = {}
     for name in names:
         for size, copies in (("large batch", large), ("launch-bound", 1)):
-            title = f"{name}, {size}"
-            plain, timed = (overhead.Runner(name, "xla", every, copies) for every in (None, 1))
-            found[title] = plain, _compare(check, title, plain, timed)
+            title, plain = f"{name}, {size}", overhead.Runner(name, "xla", None, copies)
+            fused, apart = (overhead.Runner(name, "xla", 1, copies, each) for each in (True, False))
+            found[title] = plain, _compare(check, f"{title}, fused", plain, fused)
+            _compare(check, f"{title}, not fused", plain, apart)
+            _check_owners(check, title, layerclock.report(fused.subject))
     for title, (plain, untouched) in found.items():
         ratio = overhead.under_profiler(plain, "train", 10) / untouched
         overhead_ratios.add_profiler(check, title, "TensorFlow's profiler", ratio)
+
+
+def _check_owners(check: Check, title: str, profile: layerclock.Profile) -> None:
+    unowned, estimated = compiled.shares(profile)
+    verdict = f"fused {profile.fused}, no sure owner {unowned:.2%}, in shared kernels {estimated:.1%}"
+    print(f"{title}: {verdict}")
+    is_good = profile.fused and (check.rehearse or unowned < compiled.LIMIT)
+    figures = {"no sure owner": unowned, "in shared kernels": estimated}
+    check.save(f"{title}, owners", figures, None if is_good else verdict)
 
 
 def _compare(check: Check, title: str, plain: overhead.Runner, timed: overhead.Runner) -> float:
@@ -66,4 +78,4 @@ def _compare(check: Check, title: str, plain: overhead.Runner, timed: overhead.R
         return (timed if contender == "layerclock" else plain).seconds_a_step("train", 20)
 
     seconds_of("untouched"), seconds_of("layerclock")  # to compile
-    return overhead_ratios.compare(check, title, seconds_of, share=0.06)
+    return overhead_ratios.compare(check, title, seconds_of, share=0.04)
