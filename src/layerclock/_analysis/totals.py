@@ -110,10 +110,13 @@ class StepPattern:
             for figure, part in _estimates_of(payer).items()
         ]
         # Python brackets even a compiled step, so ask the records nearest to the layers.
+        # Under torch.compile, some layers may be compiled and others not.
+        executions = [EXECUTIONS[each] for each in intervals.executions.tolist()]
         witness = max(
-            range(len(payers)), key=lambda i: (payers[i].in_model, bool(payers[i].layers))
+            range(len(payers)),
+            key=lambda i: (executions[i] == "inductor", payers[i].in_model, bool(payers[i].layers)),
         )
-        self.execution: Execution = EXECUTIONS[int(intervals.executions[witness])]
+        self.execution: Execution = executions[witness]
 
     def seconds(self, steps: Intervals) -> NDArray[np.float64]:
         """A row for each of some steps of this pattern, and a column for each figure."""
