@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from layerclock._frameworks.torch import private_torch
+from layerclock._frameworks.torch.private_torch import uncompiled
 from layerclock._runtime.layer_node import LayerNode
 
 
@@ -21,11 +22,12 @@ def is_built(_: Any) -> bool:
 
 def named_parts(holder: Any) -> list[tuple[str, Any]]:
     children = holder.named_children() if isinstance(holder, torch.nn.Module) else ()
-    return [(name.replace("/", "|"), child) for name, child in children]
+    return [(name.replace("/", "|"), uncompiled(child)) for name, child in children]
 
 
 def still_holds(holder: Any, name: str, module: Any) -> bool:
-    return holder is not None and (private_torch.child_of(holder, name) is module or "|" in name)
+    child = None if holder is None else private_torch.child_of(holder, name)
+    return child is module or uncompiled(child) is module or (holder is not None and "|" in name)
 
 
 def is_leaf(module: Any) -> bool:
@@ -36,8 +38,6 @@ def whole_because(module: Any) -> str | None:
     """Why the modules in `module` cannot be seen as they run, if they cannot."""
     if isinstance(module, torch.jit.ScriptModule):
         return "TorchScript"
-    if isinstance(module, torch.nn.Module) and private_torch.is_compiled(module):
-        return "torch.compile"
     if isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1:
         return "DataParallel"
     return None
@@ -56,5 +56,5 @@ def caveat_for(node: LayerNode) -> str | None:
     if any(whole_because(above.layer()) for above in node.ancestors()):
         return "lies in a module that is timed as a whole"
     if private_torch.graphs_compiled():
-        return "is never called, or runs under torch.compile, where its time goes to its caller"
+        return "is never called, or torch.compile hides it: any time of its own goes to its caller"
     return "is never called: any work with its weights goes to the layer that does it"

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
+from torch.compiler import is_compiling
+
 from layerclock import _core
-from layerclock._frameworks.patching import Function, patch
+from layerclock._frameworks.patching import Function, Patch
 from layerclock._frameworks.torch import node_observer, node_owners, private_torch
 from layerclock._frameworks.torch.node_owners import FORGOTTEN, NOWHERE, Frame, Labels
 from layerclock._frameworks.torch.session import TorchSession, sessions
@@ -28,12 +30,22 @@ _REDUCE = Scope(Kind.PHASE, phase="reduce", in_own_loop=True)
 
 
 def install(undo: ExitStack) -> None:
-    patch(undo, *private_torch.BACKWARD_PASS, _run_backward)
+    hook = Patch(undo, *private_torch.BACKWARD_PASS)
+    original = hook.original
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or hook.is_buried:
+            return original(*args, **kwargs)
+        if private_torch.compiler_is_watching():
+            return private_torch.around(_run_backward, original, args, kwargs)
+        return _run_backward(original, args, kwargs)
+
+    private_torch.hide_from_compiler(run_backward)
+    hook.apply(wraps(original)(run_backward))
 
 
-def _run_backward(original: Function, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if private_torch.compiler_is_watching():
-        return original(roots, *args, **kwargs)
+def _run_backward(original: Function, arguments: Any, kwargs: Any) -> Any:
+    roots, *args = arguments
     create_graph = bool(args[2] if len(args) > 2 else kwargs.get("create_graph"))
     with _Pass() as backward_pass:
         backward_pass.begin(roots, create_graph)
@@ -43,12 +55,18 @@ def _run_backward(original: Function, roots: Any, /, *args: Any, **kwargs: Any) 
         return gradients
 
 
+def _callback(function: Function, *args: Any) -> Function:
+    """For the engine to call, which a compiled function may have started."""
+    return partial(private_torch.outside_compiler, function, *args)
+
+
 class _Pass:
     def __init__(self) -> None:
         self.native: _core.BackwardPass | None = None
         self._tracker = thread.tracker
         self._outer, self._is_nested = self._tracker.positions, self._tracker.in_backward
         self._start: Positions = {}
+        self._outer_start = self._tracker.backward_start
         self._timed: list[TorchSession] = []
         self._handles: list[Any] = []
         self._seen: set[Any] = set()
@@ -70,11 +88,12 @@ class _Pass:
         ]
         if not (self._timed or self._outer):
             return
-        self._start = positions.enter(self._outer, _BACKWARD, self._timed)
+        self._start = tracker.backward_start = positions.enter(self._outer, _BACKWARD, self._timed)
         tracker.move_to(self._start)
         if not create_graph and all(each.attribution.sealed for each in self._start.values()):
             return
-        self.native = _core.BackwardPass(thread.cursor, private_torch.next_node_number, self._move)
+        move = _callback(self._move)
+        self.native = _core.BackwardPass(thread.cursor, private_torch.next_node_number, move)
         if node_observer.is_available() and not (create_graph or Labels.exist):
             self.native.observe()
         else:
@@ -89,7 +108,7 @@ class _Pass:
             self.native = None  # it holds this object, where the garbage collector cannot see
         if self._handles:
             tracker.in_a_break(partial(_core.run_as_pause, self._unhook_nodes))
-        tracker.in_backward = self._is_nested
+        tracker.in_backward, tracker.backward_start = self._is_nested, self._outer_start
         del tracker.open_scopes[self._open_scopes :]  # of an optimizer that raised
         if self._start:
             tracker.move_to(self._outer, None, failed=kind is not None)
@@ -107,10 +126,10 @@ class _Pass:
                 continue
             hook: Function = partial(native.before_node, number)
             if frame := node_owners.label_of(node):
-                hook = partial(self._before_labelled_node, frame)
+                hook = _callback(self._before_labelled_node, frame)
             self._handles.append(node.register_prehook(hook))
             if create_graph:
-                self._handles.append(node.register_hook(self._label_new_nodes))
+                self._handles.append(node.register_hook(_callback(self._label_new_nodes)))
 
     def _unhook_nodes(self) -> None:
         for handle in self._handles:
@@ -131,7 +150,7 @@ class _Pass:
         tracker = thread.tracker = self._tracker
         if not self._has_started:
             self._has_started = True
-            private_torch.after_last_node(self._after_last_node)
+            private_torch.after_last_node(_callback(self._after_last_node))
         for session in self._timed if frame is FORGOTTEN else ():
             session.complain(
                 "A backward pass reached further back than the calls that layerclock remembers. "

@@ -19,8 +19,9 @@ from layerclock._frameworks.torch import (
     private_torch,
     ranks,
 )
+from layerclock._frameworks.torch.compiled import installing
 from layerclock._frameworks.torch.layer_bench import Runner
-from layerclock._frameworks.torch.session import TorchSession, sessions
+from layerclock._frameworks.torch.session import TorchSession, key_of, sessions
 from layerclock._frameworks.torch.tracker import thread
 from layerclock._microbench.runner import LayerRunner
 from layerclock._model.ops import Ops
@@ -34,10 +35,12 @@ class PyTorch(Framework):
     sessions = sessions
 
     def instrument(self, model: Any, selection: Selection) -> TorchSession:
+        model = private_torch.uncompiled(model)
         with sessions.adding(session := instrumenting.new_session(model, selection)) as previous:
             if previous and (runs := previous.encrypted):
                 session.encrypted = type(runs)(model, selection, runs.plan)
             instrumenting.install_hooks()
+            sessions.install(installing.install)
         return session
 
     def report(self, model: Any, mode: Mode | None) -> Profile:
@@ -49,7 +52,9 @@ class PyTorch(Framework):
             each.clear()
 
     def remove(self, model: Any) -> None:
-        sessions.remove(id(_unwrapped(model)))
+        sessions.remove(key_of(model))
+        if not sessions:
+            installing.forget_marked_code()
 
     def enter(self, scope: Scope) -> AbstractContextManager[object]:
         if private_torch.compiler_is_watching():
@@ -85,12 +90,8 @@ class PyTorch(Framework):
 
 
 def _session_of(model: Any) -> TorchSession:
-    return sessions.session_of(_unwrapped(model), anatomy.name_of(model))
-
-
-def _unwrapped(model: Any) -> Any:
-    inner = private_torch.wrapped_by_compile(model)
-    return model if inner is None else inner
+    model = private_torch.uncompiled(model)
+    return sessions.session_of(model, anatomy.name_of(model))
 
 
 FRAMEWORK = PyTorch()

@@ -29,13 +29,15 @@ from layerclock._frameworks.torch import (
 )
 from layerclock._frameworks.torch.node_owners import Frame, Labels
 from layerclock._frameworks.torch.private_torch import compiler_is_watching, is_tracing
-from layerclock._frameworks.torch.session import COMPILED, TorchSession, sessions
+from layerclock._frameworks.torch.session import TorchSession, key_of, sessions
 from layerclock._frameworks.torch.tracker import thread
 from layerclock._model.records import Mode
 from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.open_scope import OpenScope
 from layerclock._runtime.registry import guarded
 from layerclock._runtime.scopes import Kind, Scope
+
+_WHOLE = f"With PyTorch {torch.__version__}, a module under torch.compile is timed as a whole."
 
 
 def install(undo: ExitStack) -> None:
@@ -49,19 +51,15 @@ def install(undo: ExitStack) -> None:
 
     def call_in_python(module: Any, args: Any, kwargs: Any) -> Any:
         """A call that the cursor cannot repeat."""
-        if compiler_is_watching() or is_compiling() or is_tracing() or hook.is_buried:
+        if is_compiling() or is_tracing() or hook.is_buried:
             return original(module, *args, **kwargs)
-        for notice in TorchSession.on_outermost_call:
-            notice(module)
-        if id(module) in sessions:
-            return _call_model(sessions[id(module)], original, module, args, kwargs)
-        if thread.tracker.untimed and not thread.tracker.positions:
-            return original(module, *args, **kwargs)
-        return _call_unknown(original, module, args, kwargs)
+        if compiler_is_watching():  # Dynamo has left this call to Python, as at a graph break
+            return private_torch.around(_follow, original, module, args, kwargs)
+        return _follow(original, module, args, kwargs)
 
     call_natively = _core.module_call(
         original,
-        private_torch.CALL_METHOD if private_torch.is_stock_call(original) else None,
+        private_torch.CALL_METHOD if original is private_torch.stock_call() else None,
         private_torch.COMPILED_ATTRIBUTE,
         private_torch.CHILDREN_ATTRIBUTE,
         torch.Tensor,
@@ -89,11 +87,46 @@ def _leave(module: Any, args: Any, output: Any, frame: Frame, outer: Attribution
     thread.tracker.move_to(frame.at(outer))
 
 
+def _follow(original: Function, module: Any, args: Any, kwargs: Any) -> Any:
+    if module is thread.wrapped:
+        thread.wrapped = None
+        return original(module, *args, **kwargs)
+    if private_torch.is_compiled(module):
+        original = functools.partial(_call_compiled, original, module)
+        module = private_torch.uncompiled(module)
+    for notice in TorchSession.on_outermost_call:
+        notice(module)
+    if id(module) in sessions:
+        return _call_model(sessions[id(module)], original, module, args, kwargs)
+    if thread.tracker.untimed and not thread.tracker.positions:
+        return original(module, *args, **kwargs)
+    return _call_unknown(original, module, args, kwargs)
+
+
+def _call_compiled(original: Function, wrapper: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The call of what `torch.compile` returns counts as that of its module, which may follow."""
+    outer = thread.wrapped
+    try:
+        thread.wrapped = None if wrapper is module else module
+        output = original(wrapper, *args, **kwargs)
+    finally:
+        thread.wrapped = outer
+    if not TorchSession.sees_graphs:
+        _note_timed_whole()
+    return output
+
+
+@guarded
+def _note_timed_whole() -> None:
+    thread.tracker.note_compiled()
+    for session in list(sessions.values()):
+        if session.replicas[0] in thread.tracker.positions:
+            session.compile_notes[_WHOLE] = None
+
+
 def _call_unknown(original: Function, module: Any, args: Any, kwargs: Any) -> Any:
     """A module that has not been called from here before, or that is no part of a model."""
-    if (inner := private_torch.wrapped_by_compile(module)) is not None and id(inner) in sessions:
-        return _call_compiled(sessions[id(inner)], original, module, args, kwargs)
-    if isinstance(module, DistributedDataParallel) and (session := sessions.get(id(module.module))):
+    if isinstance(module, DistributedDataParallel) and (session := sessions.get(key_of(module.module))):
         session.waits_for_ranks = True
     tracker = thread.tracker
     if not tracker.positions and (owner := worker_threads.waiting_for(module)) is not None:
@@ -149,9 +182,6 @@ def _holders_of(module: Any) -> list[TorchSession]:
 def _call_model(
     session: TorchSession, original: Function, model: Any, args: Any, kwargs: Any
 ) -> Any:
-    if anatomy.whole_because(model):
-        session.complain(f"Calls after .compile() are not timed. {COMPILED}")
-        return original(model, *args, **kwargs)
     if not session.calls:
         phases.hook_libraries()
     session.calls += 1
@@ -163,15 +193,16 @@ def _call_model(
     return output
 
 
-def _call_compiled(
-    session: TorchSession, original: Function, module: Any, args: Any, kwargs: Any
-) -> Any:
-    """Under a stance that keeps it eager, the call does reach the model."""
-    before = session.calls
-    output = original(module, *args, **kwargs)
-    if session.calls == before:
-        session.complain(f"Calls through torch.compile are not timed. {COMPILED}")
-    return output
+def begin_compiled_call(session: Any, module: Any, batch: Any) -> OpenScope:
+    """For a call of a model, or of a part of it, that a compiled function holds."""
+    scope, is_model = _scope_of(module), module is session.model()
+    if is_model or _is_first_part(session, module):
+        scope.input_shape = tensors.shape_of(batch)
+    if not session.calls:
+        phases.hook_libraries()
+    session.calls += is_model
+    thread.tracker.last_model = session.model
+    return _begin_call(scope, [session], batch)
 
 
 def _scope_of(module: Any) -> Scope:

@@ -16,11 +16,10 @@ from layerclock._frameworks.torch import (
     optimizers,
     phases,
 )
-from layerclock._frameworks.torch.session import COMPILED, TorchSession, sessions
+from layerclock._frameworks.torch.session import TorchSession, sessions
 from layerclock._runtime.selection import Selection
 
 _REMEDIES = {
-    "torch.compile": COMPILED,
     "TorchScript": "Time the module as it was before torch.jit.",
     "DataParallel": "Time its .module on one GPU, or use DistributedDataParallel.",
 }

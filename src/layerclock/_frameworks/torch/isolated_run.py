@@ -11,7 +11,7 @@ import torch
 
 from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError
-from layerclock._frameworks.torch import instrumenting
+from layerclock._frameworks.torch import instrumenting, private_torch
 from layerclock._frameworks.torch.session import sessions
 from layerclock._frameworks.torch.tensors import tensors_in
 from layerclock._frameworks.torch.tracker import thread
@@ -30,6 +30,11 @@ class IsolatedRun:
     ) -> None:
         if any(map(torch.nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
             raise LayerclockError("This model has lazy modules. Call it once first, to build them.")
+        if private_torch.is_compiled(model):
+            raise LayerclockError(
+                "This model runs under torch.compile, which only instrument() times. Pass the "
+                "module as it was before."
+            )
         self._model, self._loss = model, loss
         self._mode: Mode = "train" if training else "predict"
         self._weights = list(model.parameters())

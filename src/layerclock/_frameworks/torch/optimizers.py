@@ -19,6 +19,7 @@ from torch.optim.optimizer import (
 
 from layerclock._frameworks.patching import Function, defining_class, patch
 from layerclock._frameworks.torch import phases, private_torch
+from layerclock._frameworks.torch.private_torch import outside_compiler
 from layerclock._frameworks.torch.session import TorchSession, sessions
 from layerclock._frameworks.torch.tracker import thread
 from layerclock._runtime import sampling
@@ -52,11 +53,12 @@ class _Step:
             return args, kwargs
 
         def outside(*inner_args: Any, **inner_kwargs: Any) -> Any:
-            self.close()
+            outside_compiler(self.close)
             loss = closure(*inner_args, **inner_kwargs)
-            self.open()
+            outside_compiler(self.open)
             return loss
 
+        private_torch.hide_from_compiler(outside)
         if "closure" in kwargs:
             return args, kwargs | {"closure": outside}
         return (args[0], outside, *args[2:]), kwargs
@@ -73,6 +75,8 @@ _owners: weakref.WeakKeyDictionary[Any, tuple[int, set[int]]] = weakref.WeakKeyD
 
 
 def install(undo: ExitStack) -> None:
+    for each in (_before_step, _after_step):
+        private_torch.hide_from_compiler(each)
     undo.enter_context(register_optimizer_step_pre_hook(_before_step))
     undo.enter_context(register_optimizer_step_post_hook(_after_step))
     undo.callback(close_abandoned)
@@ -88,14 +92,19 @@ def close_abandoned(above: FrameType | None = None) -> None:
             steps.pop()
 
 
-def _is_compiled() -> bool:
-    return bool(is_compiling() or private_torch.compiler_is_watching())
-
-
-def _before_step(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    if _is_compiled():
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    if is_compiling():
         return None
-    close_abandoned(frame := sys._getframe(1))
+    return outside_compiler(_begin_step, sys._getframe(1), optimizer, args, kwargs)
+
+
+def _after_step(*_: Any) -> None:
+    if not is_compiling():
+        outside_compiler(_end_step, id(sys._getframe(1)))
+
+
+def _begin_step(frame: FrameType, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    close_abandoned(frame)
     _thread.steps.append(step := _Step(_updated_by(optimizer) or [], frame))
     step.open()
     if thread.tracker.positions:
@@ -103,10 +112,8 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | No
     return step.with_closure(args, kwargs)
 
 
-def _after_step(*_: Any) -> None:
-    if _is_compiled():
-        return
-    steps, frame = _thread.steps, id(sys._getframe(1))
+def _end_step(frame: int) -> None:
+    steps = _thread.steps
     while any(each.frame == frame for each in steps):
         if (step := steps[-1]).frame == frame and not thread.tracker.in_backward:
             for session in step.updated or ():
@@ -160,7 +167,7 @@ def _hook_class(undo: ExitStack, owner: type) -> None:
 
 
 def _step_wrapper(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if _is_compiled():
+    if is_compiling() or private_torch.compiler_is_watching():
         return original(*args, **kwargs)
     step = _Step(None)
     args, kwargs = step.with_closure(args, kwargs)

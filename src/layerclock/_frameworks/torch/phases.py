@@ -16,7 +16,7 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from layerclock._frameworks.patching import Patch
+from layerclock._frameworks.patching import Function, Patch
 from layerclock._frameworks.torch import private_torch
 from layerclock._frameworks.torch.private_torch import compiler_is_watching
 from layerclock._frameworks.torch.session import TorchSession, sessions
@@ -68,11 +68,17 @@ def _hook(patch: Patch, phase: Phase) -> None:
     original = patch.original
 
     def in_phase(*args: Any, **kwargs: Any) -> Any:
-        is_off = is_compiling() or compiler_is_watching() or patch.is_buried
-        if is_off or (scope := scope_for(phase)) is None:
+        if is_compiling() or patch.is_buried:
             return original(*args, **kwargs)
+        if compiler_is_watching():
+            return private_torch.around(run, original, args, kwargs)
+        return run(original, args, kwargs)
+
+    def run(function: Function, args: Any, kwargs: Any) -> Any:
+        if (scope := scope_for(phase)) is None:
+            return function(*args, **kwargs)
         with scope:
-            return original(*args, **kwargs)
+            return function(*args, **kwargs)
 
     private_torch.hide_from_compiler(in_phase)
     patch.apply(functools.wraps(original)(in_phase))

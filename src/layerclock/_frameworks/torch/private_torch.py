@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,8 +70,9 @@ PHASE_FUNCTIONS: dict[Phase, dict[str, str]] = {
 }
 
 
-def is_stock_call(function: Function) -> bool:
-    return function is vars(torch.nn.Module).get("_wrapped_call_impl")
+def stock_call() -> Any:
+    """`Module.__call__`, as PyTorch defines it."""
+    return vars(torch.nn.Module).get("_wrapped_call_impl")
 
 
 def number_of(node: Any) -> int | None:
@@ -110,6 +112,36 @@ compiler_is_watching: Callable[[], Any] = (
 )
 
 
+def outside_compiler(function: Function, /, *args: Any) -> Any:
+    """Within a compiled function, Dynamo would compile each function of ours that runs."""
+    callback = _eval_frame.set_eval_frame(None)
+    try:
+        return function(*args)
+    finally:
+        _eval_frame.set_eval_frame(callback)
+
+
+def around(hook: Function, original: Function, /, *args: Any) -> Any:
+    """Call `hook(original, *args)`, so that Dynamo sees what `original` calls and nothing else."""
+    callback = _eval_frame.set_eval_frame(None)
+    try:
+        return hook(partial(_under_compiler, callback, original), *args)
+    finally:
+        _eval_frame.set_eval_frame(callback)
+
+
+def _under_compiler(callback: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        _eval_frame.set_eval_frame(callback)
+        return function(*args, **kwargs)
+    finally:
+        _eval_frame.set_eval_frame(None)
+
+
+for _each in (outside_compiler, around, _under_compiler):
+    hide_from_compiler(_each)
+
+
 def child_of(module: Any, name: str) -> Any:
     children = module._modules
     return children[name] if name in children else None  # noqa: SIM401  # a scripted one has no get
@@ -125,9 +157,11 @@ def has_step_hooks(optimizer: Any) -> bool:
     return hasattr(type(optimizer).step, "hooked")
 
 
-def wrapped_by_compile(module: Any) -> Any:
+def uncompiled(module: Any) -> Any:
     """The module that `torch.compile` was given, if `module` is what it returned."""
-    return vars(module).get("_modules", {}).get("_orig_mod")
+    while (inner := getattr(module, "__dict__", {}).get("_modules", {}).get("_orig_mod")) is not None:
+        module = inner
+    return module
 
 
 def is_replica(module: Any) -> bool:
@@ -137,7 +171,7 @@ def is_replica(module: Any) -> bool:
 
 def is_compiled(module: Any) -> bool:
     in_place = getattr(module, COMPILED_ATTRIBUTE, None) is not None
-    return in_place or wrapped_by_compile(module) is not None
+    return in_place or uncompiled(module) is not module
 
 
 def graphs_compiled() -> int:

@@ -64,8 +64,9 @@ def _follow_calls(watch: ScriptWatch) -> Function:
             return
         if private_torch.is_in_backward_pass() or not _is_model(module):
             return
+        module = private_torch.uncompiled(module)
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-            module = module.module
+            module = private_torch.uncompiled(module.module)
         if id(module) not in sessions:
             holders = [each.model() for each in sessions.holding(module)]
             module = holders[0] if holders else module

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -20,14 +21,11 @@ from layerclock._runtime.session import Session
 if TYPE_CHECKING:
     from layerclock._frameworks.concrete.runs import Runs
 
-COMPILED = (
-    "Code under torch.compile is fused and calls no module, so it cannot be timed by layer. Run "
-    "the model uncompiled while you time it, as under torch.compiler.set_stance('force_eager')."
-)
 
 
 class TorchSession(Session):
     call_hook: ClassVar[Patch]  # on `Module.__call__`
+    sees_graphs: ClassVar[bool] = False  # the hooks in `torch.compile` are in place
     on_outermost_call: ClassVar[list[Callable[[Any], None]]] = []  # for `layerclock run`
 
     def __init__(self, model: Any, selection: Selection) -> None:
@@ -38,6 +36,17 @@ class TorchSession(Session):
         self.has_blocks = False  # the user or a trainer says where its steps begin and end
         self.first_part: object = None  # the layer that gets the batch, if the model is not called
         self.waits_for_ranks = isinstance(model, torch.nn.parallel.DistributedDataParallel)
+        self.compiled_graphs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.compile_notes: dict[str, None] = {}
+
+    def caveats(self) -> list[str]:
+        notes = list(self.compile_notes)
+        if self.selection.fused is False and self.compiled_graphs:
+            notes.append(
+                "fused=False changes nothing under torch.compile. To keep layers apart, run the "
+                "model uncompiled, as under torch.compiler.set_stance('force_eager')."
+            )
+        return notes
 
     def report(self, mode: Mode | None) -> Profile:
         if self.encrypted and mode in (None, "predict"):
@@ -50,10 +59,18 @@ class TorchSession(Session):
                 "Another library has replaced torch.nn.Module.__call__ since instrument(). Remove "
                 "all models, and instrument them after that library is set up."
             )
-        if private_torch.graphs_compiled() > self._graphs_compiled:
-            return COMPILED
+        if private_torch.graphs_compiled() > self._graphs_compiled and not self.sees_graphs:
+            return (
+                f"With PyTorch {torch.__version__}, a model is not seen inside a function under "
+                "torch.compile. Compile the model itself."
+            )
         for_fhe = " For FHE, run what compile_torch_model makes of it after instrument()."
         return super().advice() + for_fhe * ("concrete.ml" in sys.modules)
 
 
 sessions: Registry[TorchSession] = Registry("PyTorch")
+
+
+def key_of(model: Any) -> int:
+    """In `sessions`. What `torch.compile` returns stands for the model that it was given."""
+    return id(private_torch.uncompiled(model))

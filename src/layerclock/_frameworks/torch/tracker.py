@@ -13,7 +13,7 @@ from layerclock._frameworks.torch import gpus, tensors
 from layerclock._frameworks.torch.node_owners import FORGOTTEN, NOWHERE, Frame
 from layerclock._frameworks.torch.private_torch import next_node_number
 from layerclock._frameworks.torch.session import TorchSession, sessions
-from layerclock._model.records import Mode
+from layerclock._model.records import EXECUTIONS, Mode
 from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.open_scope import OpenScope
 from layerclock._runtime.positions import Positions, note_output
@@ -28,6 +28,7 @@ from layerclock._runtime.tracker import ThreadTracker
 # a backward pass, and at the limit during a forward pass too.
 _MANY_MOVES, _MOST_MOVES = 2**17, 2**20
 _FORGOTTEN = _core.Frame(FORGOTTEN, 0, -1, 0, 0)
+INDUCTOR = EXECUTIONS.index("inductor")
 
 
 def native_of(attribution: Attribution) -> _core.CallNode:
@@ -41,6 +42,7 @@ class TorchTracker(ThreadTracker):
 
     def __init__(self, cursor: _core.Cursor) -> None:
         self.in_backward = False
+        self.backward_start: Positions = {}  # where the pass under way began
         self.frame, self._cursor = NOWHERE, cursor  # that of the thread that made the last move
         self._native: _core.Frame | None = None
         self._frame_key: object = None
@@ -61,6 +63,21 @@ class TorchTracker(ThreadTracker):
 
     def stream_of(self, replica: Replica) -> SharedStream | None:
         return gpus.current_stream(self.gpus[replica]) if replica in self.gpus else None
+
+    def stream_number(self, replica: Replica) -> int:
+        """For a marker that is written without a move. The host's is 0."""
+        if (stream := self.stream_of(replica)) is None:
+            return 0
+        self.hold(stream)
+        return stream.number
+
+    @guarded
+    def note_compiled(self) -> None:
+        """Charge the present layers anew, with a record that says that they run compiled."""
+        for replica, at in self.positions.items():
+            if at.owner and at.attribution.caller:
+                stream = self.stream_number(replica)
+                _core.write(at.attribution.stamp, self.thread_id, stream, INDUCTOR)
 
     @guarded
     def record(self, new: Positions, stamps: Stamps) -> None:
@@ -169,6 +186,7 @@ class _Thread(threading.local):
         self.cursor = _core.Cursor()
         self.capsule = self.cursor.capsule()
         self.tracker = TorchTracker(self.cursor)  # in a GPU's backward pass, the waiting thread's
+        self.wrapped: Any = None  # a module whose call has begun with that of its compiled wrapper
         self.in_handed_module = False  # one that another thread has handed to this one
 
 

@@ -13,7 +13,7 @@ from fastai.callback.core import Callback
 from layerclock._analysis.lifecycle_recorder import LifecycleRecorder
 from layerclock._errors import LayerclockError, log
 from layerclock._frameworks.torch.framework import FRAMEWORK as PYTORCH
-from layerclock._frameworks.torch.session import TorchSession, sessions
+from layerclock._frameworks.torch.session import TorchSession, key_of, sessions
 from layerclock._frameworks.torch.tracker import thread
 from layerclock._model.activity import IDLE
 from layerclock._model.lifecycle import FASTAI_SPANS, Stats
@@ -155,7 +155,7 @@ class ProfileCallback(_Unsaved):
         return "train" if self._loop == "train" else "test"
 
     def _session(self) -> TorchSession | None:
-        return sessions.get(id(self._model))
+        return sessions.get(key_of(self._model))
 
     def _begin_fit(self) -> None:
         self._fitting, self._model = True, self.learn.model
@@ -166,7 +166,7 @@ class ProfileCallback(_Unsaved):
         try:
             if self._session() is None:
                 PYTORCH.instrument(self._model, self._selection)
-            sessions[id(self._model)].journal.lifecycle = self._spans
+            sessions[key_of(self._model)].journal.lifecycle = self._spans
         except LayerclockError as error:
             log.warning("layerclock: the layers are not timed. %s", error)
         if self.reset:

@@ -10,7 +10,7 @@ from typing import Any
 from layerclock._analysis.lifecycle_recorder import LifecycleRecorder
 from layerclock._errors import LayerclockError, log
 from layerclock._frameworks.torch import ranks
-from layerclock._frameworks.torch.session import sessions
+from layerclock._frameworks.torch.session import key_of, sessions
 from layerclock._frameworks.watch import Watch
 from layerclock._model.profile import Profile
 from layerclock._model.records import PASSES
@@ -44,7 +44,7 @@ class Fit:
         except LayerclockError as error:
             log.warning("layerclock: this run is not timed. %s", error)
             return
-        journal = sessions[id(model)].journal
+        journal = sessions[key_of(model)].journal
         journal.fill_lifecycle_from_loop()
         self._spans = journal.lifecycle
 

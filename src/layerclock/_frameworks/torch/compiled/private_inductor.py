@@ -1,0 +1,124 @@
+"""Every private name of Inductor, the part of `torch.compile` that fuses ops and writes kernels."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+import torch
+
+from layerclock._frameworks.patching import Function, patch
+
+_PATTERNS = ("LoweringPatternEntry", "GraphPatternEntry", "ReplacementPatternEntry")
+
+
+class Listener(Protocol):
+    """Hears of one program as Inductor writes it."""
+
+    def before_kernel(self, origins: list[Any], may_hold_product: bool) -> None: ...
+    def finish(self) -> None: ...
+
+
+class Wrapper:
+    """The Python function that launches a program's kernels, while it is being written."""
+
+    def __init__(self, scheduler: Any, lowering: Any) -> None:
+        self._scheduler, self._lowering = scheduler, lowering
+        self.graph_module, self.is_backward = lowering.module, bool(lowering.is_backward)
+
+    @property
+    def can_hold_markers(self) -> bool:
+        """Its lines must be Python that runs in each step, on one stream, and not in a branch."""
+        from torch._inductor import config
+        from torch._inductor.graph import SubgraphLowering
+
+        lowering = self._lowering
+        is_replayed = config.triton.cudagraphs and lowering.device_types != {"cpu"}
+        is_python = not (lowering.cpp_wrapper or lowering.aot_mode or lowering.fx_wrapper)
+        has_streams = getattr(self._scheduler, "_has_multi_stream_nodes", bool)()
+        has_streams |= len(lowering.device_idxs) > 1
+        is_inner = isinstance(lowering, SubgraphLowering)
+        return is_python and not (is_replayed or has_streams or is_inner)
+
+    def add_line(self, line: str) -> None:
+        self._scheduler.flush()  # on the CPU, neighbouring kernels would be one C++ function
+        self._lowering.wrapper_code.writeline(line)
+
+    def add_global_line(self, line: str) -> None:
+        self._lowering.wrapper_code.header.writeline(line)
+
+
+def install(
+    undo: ExitStack,
+    listener_for: Callable[[Wrapper], Listener | None],
+    cache_key: Callable[[Any], str | None],
+    before_replacing: Callable[[Sequence[Any]], None],
+) -> None:
+    from torch._inductor import pattern_matcher
+    from torch._inductor.codecache import FxGraphHashDetails
+    from torch._inductor.scheduler import NopKernelSchedulerNode, Scheduler
+    from torch._inductor.virtualized import V
+
+    listeners: dict[int, Listener] = {}
+
+    def write_program(original: Function, scheduler: Any) -> Any:
+        if (listener := listener_for(Wrapper(scheduler, V.graph))) is None:
+            return original(scheduler)
+        try:
+            listeners[id(scheduler)] = listener
+            result = original(scheduler)
+        finally:
+            del listeners[id(scheduler)]
+        listener.finish()
+        return result
+
+    def write_kernel(original: Function, scheduler: Any, kernel: Any) -> Any:
+        listener = listeners.get(id(scheduler))
+        if listener and not (isinstance(kernel, NopKernelSchedulerNode) or _only_unpacks(kernel)):
+            listener.before_kernel(list(_origins(kernel)), kernel.is_extern() or kernel.is_template())
+        return original(scheduler, kernel)
+
+    def gather_key(original: Function, details: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
+        """All attributes go into the key, of the FX graph cache and of AOTAutograd's alike."""
+        original(details, gm, *args, **kwargs)
+        if gm is not None and (key := cache_key(gm)):
+            details.layerclock = key
+
+    def replace(original: Function, entry: Any, match: Any, *args: Any) -> Any:
+        before_replacing(match.nodes)
+        return original(entry, match, *args)
+
+    patch(undo, FxGraphHashDetails, "__init__", gather_key)
+    patch(undo, Scheduler, "enter_context", write_kernel)
+    patch(undo, Scheduler, "codegen", write_program)
+    for name in _PATTERNS:
+        patch(undo, getattr(pattern_matcher, name), "apply", replace)
+
+
+def _only_unpacks(kernel: Any) -> bool:
+    return type(kernel.node).__name__ == "MultiOutput"
+
+
+def _origins(kernel: Any) -> Iterator[Any]:
+    """The ops of the graph that it stands for."""
+    parts = (each.node for each in kernel.get_nodes() if each.node is not None)
+    return iter({origin: None for part in parts for origin in part.get_origins()})
+
+
+def is_view(node: Any) -> bool:
+    """It moves no data."""
+    is_reshape = node.target in (operator.getitem, torch.ops.aten._unsafe_view.default)
+    return is_reshape or bool(getattr(node.target, "is_view", False))
+
+
+def finishes_its_input(node: Any) -> bool:
+    """It adds up the gradients of a tensor with several uses, or stores a mutated input."""
+    is_last_step = node.meta.get("is_gradient_acc") or node.target is torch.ops.aten.copy_.default
+    return bool(is_last_step and node.all_input_nodes)
+
+
+def size_hint(size: Any) -> int:
+    """`int` would fix a dynamic size."""
+    return size if isinstance(size, int) else int(size.node.hint or 1)
