@@ -103,6 +103,17 @@ def _after_step(*_: Any) -> None:
         outside_compiler(_end_step, id(sys._getframe(1)))
 
 
+def run_as_step(optimizer: Any, function: Function, args: Any) -> Any:
+    """For an update of which no hook has heard."""
+    close_abandoned()
+    if _thread.steps:
+        return function(*args)
+    _begin_step(sys._getframe(), optimizer, (optimizer,), {})
+    result = function(*args)
+    _end_step(id(sys._getframe()))
+    return result
+
+
 def _begin_step(frame: FrameType, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     close_abandoned(frame)
     _thread.steps.append(step := _Step(_updated_by(optimizer) or [], frame))

@@ -38,11 +38,17 @@ def follow_lightning(watch: ScriptWatch, trainer: Any) -> None:
         if (model := args[0] if args else kwargs.get("model")) is not None:
             watch.before_first_model()
             _follow_calls(watch)
-            watch.notice(model, trains, has_end=False)
+            watch.notice(_uncompiled(model), trains, has_end=False)
         return original(self, *args, **kwargs)
 
     for method in ("fit", "validate", "test", "predict"):
         patch(ExitStack(), trainer.Trainer, method, functools.partial(run, method == "fit"))
+
+
+def _uncompiled(model: Any) -> Any:
+    from layerclock._frameworks.torch import private_torch
+
+    return private_torch.uncompiled(model)
 
 
 def _is_model(module: Any) -> bool:
@@ -64,9 +70,8 @@ def _follow_calls(watch: ScriptWatch) -> Function:
             return
         if private_torch.is_in_backward_pass() or not _is_model(module):
             return
-        module = private_torch.uncompiled(module)
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-            module = private_torch.uncompiled(module.module)
+            module = _uncompiled(module.module)
         if id(module) not in sessions:
             holders = [each.model() for each in sessions.holding(module)]
             module = holders[0] if holders else module

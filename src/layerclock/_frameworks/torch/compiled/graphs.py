@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from layerclock._frameworks.patching import Function
-from layerclock._frameworks.torch import gpus, hooks, private_torch, tensors
+from layerclock._frameworks.torch import gpus, hooks, optimizers, private_torch, tensors
 from layerclock._frameworks.torch.compiled import private_dynamo
 from layerclock._frameworks.torch.compiled.binding import Binding
 from layerclock._frameworks.torch.compiled.outline import Outline
@@ -16,6 +17,7 @@ from layerclock._frameworks.torch.compiled.programs import Run, running
 from layerclock._frameworks.torch.session import TorchSession, sessions
 from layerclock._frameworks.torch.tracker import thread
 from layerclock._runtime.attribution import Attribution
+from layerclock._runtime.layer_node import LayerNode
 from layerclock._runtime.registry import guarded
 
 _MOST_USES = 4096  # of one graph. A module that is made anew for each call is another use each time.
@@ -23,15 +25,18 @@ _NO_MARKERS = (
     "Some compiled code has no markers, so it is timed as a whole. They need the backend "
     "'inductor', without CUDA graphs or cpp_wrapper."
 )
+_NO_MODULES = "The modules of some compiled code were not found, so it is its caller's work."
+_IN_WHOLE = "is in compiled code that is timed as a whole"
 
 
 class _Use(NamedTuple):
     """What a graph means to one model, when it is called with certain modules from one place."""
 
+    session: TorchSession
     anchors: list[weakref.ref[Any]]
     binding: Binding | None  # None if it calls nothing of the model
-    subject: weakref.ref[Any] | None = None  # the model or its part, if the graph holds that call
-    parts: Sequence[weakref.ref[Any]] = ()  # the model's other modules in it
+    subject: weakref.ref[Any] | None  # the model or its part, if the graph holds that call
+    unexplained: list[LayerNode]  # the layers in it, which need a note if it has no markers
 
 
 class _Call(NamedTuple):
@@ -45,6 +50,7 @@ class Graph:
     def __init__(self, compiled: Function, outline: Outline, its_globals: dict[str, Any]) -> None:
         self._compiled, self._outline, self._globals = compiled, outline, its_globals
         self._anchors = list(dict.fromkeys(call.source.anchor for call in outline.calls))
+        self._has_owners = outline.has_labels
         self._gpu_input: int | None = None
 
     def __call__(self, *args: Any) -> Any:
@@ -54,8 +60,8 @@ class Graph:
     def _enter(self, call: _Call, first: int, args: Any) -> Any:
         """Begin the calls that Dynamo has taken into the graph, where no hook sees them."""
         for index, use in enumerate(call.uses[first:], first):
-            if use.binding and use.subject and (subject := use.subject()) is not None:
-                with hooks.begin_compiled_call(use.binding.replica.session, subject, call.batch):
+            if use.subject and (subject := use.subject()) is not None:
+                with hooks.begin_compiled_call(use.session, subject, call.batch):
                     return self._enter(call, index + 1, args)
         outer, run = running.run, Run([use.binding for use in call.uses if use.binding])
         try:
@@ -83,21 +89,24 @@ class Graph:
     def _end(self, call: _Call, run: Run, outputs: Any) -> None:
         run.hand_on(outputs)
         for use in () if run.programs else call.uses:
-            session = use.binding and use.binding.replica.session
-            if isinstance(session, TorchSession) and use.parts:
-                session.compile_notes[_NO_MARKERS] = None
-                for part in use.parts:
-                    session.tree.explain(part(), "is in compiled code that is timed as a whole")
+            if use.unexplained:
+                _explain_missing_markers(use)
         thread.tracker.collect_if_between_steps()
 
     @guarded
     def _look_up(self) -> _Call | None:
         tracker = thread.tracker
         timed = [x for x in list(sessions.values()) if not (x.stopped or x in tracker.untimed)]
-        if not (timed and self._anchors) or thread.in_handed_module:
+        if not (timed and self._has_owners) or thread.in_handed_module:
             return _Call([], None) if tracker.positions else None
         with private_dynamo.variables_of_caller(self._globals) as variables:
-            anchors = [_module_at(each, variables) for each in self._anchors]
+            try:
+                anchors = [_module_at(each, variables) for each in self._anchors]
+            except (LookupError, AttributeError):  # Dynamo has dropped the variable by now
+                self._has_owners = False
+                for session in timed:
+                    session.compile_notes[_NO_MODULES] = None
+                return None
             uses = [self._use_for(session, anchors, variables) for session in timed]
             has_call = any(use.subject for use in uses)
             return _Call(uses, tensors.batch_in(variables["L"]) if has_call else None)
@@ -122,17 +131,40 @@ class Graph:
         calls, references = self._outline.calls, list(map(weakref.ref, anchors))
         modules = [_module_at(call.source.module, variables) for call in calls]
         held = {index for index, module in enumerate(modules) if session.tree.includes(module)}
-        if not held or outside.sealed:
-            return _Use(references, None)
+        if outside.sealed or not (held or (outside.caller and self._outline.has_loss)):
+            return _Use(session, references, None, None, [])
         subject, whole = None, outside
         if outside.caller is None:
             outermost = [modules[index] for index in held if calls[index].parent not in held]
             subject = outermost[0] if len(outermost) == 1 else session.model()
             whole = outside.in_layer(subject)
         binding = Binding(self._outline, modules, session.replicas[0], outside, whole)
-        payer = whole.caller and whole.caller.layer()
-        parts = [weakref.ref(modules[index]) for index in held if modules[index] is not payer]
-        return _Use(references, binding, None if subject is None else weakref.ref(subject), parts)
+        nodes = filter(None, (session.tree.node_of(modules[index]) for index in held))
+        inner = [node for node in nodes if node is not whole.caller]
+        called = None if subject is None else weakref.ref(subject)
+        return _Use(session, references, binding, called, inner)
+
+
+def run_update(compiled: Function, source: str, its_globals: dict[str, Any], *args: Any) -> Any:
+    """A graph of an optimizer. Dynamo has traced the hooks of its `step` away."""
+    optimizer = _optimizer_at(source, its_globals) if sessions else None
+    return optimizers.run_as_step(optimizer, compiled, args) if optimizer else compiled(*args)
+
+
+@guarded
+def _optimizer_at(expression: str, its_globals: dict[str, Any]) -> Any:
+    with private_dynamo.variables_of_caller(its_globals) as variables:
+        return evaluate(expression, variables)
+
+
+def _explain_missing_markers(use: _Use) -> None:
+    use.session.compile_notes[_NO_MARKERS] = None
+    for node in use.unexplained:
+        node.caveat = _IN_WHOLE
+        for container in takewhile(lambda above: not above.called, node.ancestors()):
+            if container.parent and all(each.caveat for each in container.children):
+                container.caveat = _IN_WHOLE
+    use.unexplained.clear()
 
 
 def _module_at(expression: str, variables: dict[str, Any]) -> Any:

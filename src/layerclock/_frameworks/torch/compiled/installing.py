@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from layerclock._errors import gist, log
 from layerclock._frameworks.patching import AfterImport, Function
 from layerclock._frameworks.torch.compiled import markers, private_dynamo
-from layerclock._frameworks.torch.compiled.graphs import Graph
+from layerclock._frameworks.torch.compiled.graphs import Graph, run_update
 from layerclock._frameworks.torch.compiled.outline import Outline
 from layerclock._frameworks.torch.compiled.private_dynamo import Trace
 from layerclock._frameworks.torch.session import TorchSession, sessions
@@ -59,11 +60,13 @@ def _compile_graph(compile_it: Function, module: Any, trace: Trace) -> Any:
     _signal_warm_up()
     try:
         markers.install()
-        outline = Outline(module, trace)
+        outline, optimizer = Outline(module, trace), trace.optimizer()
     except Exception as error:
         _give_up(error)
         return compile_it()
     _State.has_compiled = True
+    if optimizer and not outline.calls:
+        return partial(run_update, compile_it(), optimizer, trace.globals)
     return Graph(compile_it(), outline, trace.globals)
 
 

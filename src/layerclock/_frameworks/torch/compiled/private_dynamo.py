@@ -6,7 +6,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from types import CodeType
 from typing import Any, NamedTuple
@@ -51,6 +51,14 @@ class Trace:
                 if (key, name) not in self._sources:
                     self._sources[key, name] = Source(source.name, self._anchor_of(source))
                 yield f"{key} {name}", self._sources[key, name]
+
+    def optimizer(self) -> str | None:
+        """The expression for the optimizer, if the frame is one of its methods or their wrapper."""
+        for expression in ("L['self']", "L['args'][0]"):
+            with suppress(LookupError, TypeError):
+                if isinstance(evaluate(expression, self._variables), torch.optim.Optimizer):
+                    return expression
+        return None
 
     def _anchor_of(self, source: Any) -> str:
         way = [source]
