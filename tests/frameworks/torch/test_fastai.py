@@ -220,12 +220,12 @@ def test_the_four_functions_take_a_learner(learner):
     assert list(learner.cbs) == callbacks
 
 
-def test_the_callback_for_one_fit_of_a_compiled_model(learner, complaints):
+def test_the_callback_for_one_fit_of_a_compiled_model(learner):
     learner.model = torch.compile(learner.model, backend="eager")
     learner.splitter = nn.Module.parameters
     learner.fit(1, cbs=(timer := ProfileCallback()))
     assert len(timer.get_stats("train_step")[2]) == 4
-    assert "torch.compile" in complaints.pop()
+    assert timer.profile.execution == "inductor"
 
 
 def test_the_module_imports_on_its_own():

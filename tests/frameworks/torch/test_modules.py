@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import layerclock
 from layerclock import LayerclockError, _core
 from layerclock._frameworks.torch import backward, private_torch, tracker
+from layerclock._frameworks.torch.compiled import private_dynamo
 from layerclock._frameworks.torch.session import sessions
 
 X = torch.randn(8, 4)
@@ -250,15 +251,13 @@ def test_inference_is_a_mode_of_its_own_and_keeps_the_fast_path():
     assert layerclock.report(model).mode == "predict"
 
 
-def test_copies_and_exports_hold_nothing_of_layerclock(tmp_path, complaints):
+def test_copies_and_exports_hold_nothing_of_layerclock(tmp_path):
     model = layerclock.instrument(nested())
     train(model)
     assert b"layerclock" not in pickle.dumps(model)
     for other in (copy.deepcopy(model), torch.jit.trace(model, X), torch.fx.symbolic_trace(model)):
         assert torch.equal(other(X), model(X))
     assert torch.equal(torch.export.export(model, (X,)).module()(X), model(X))
-    # An older export goes through torch.compile.
-    complaints[:] = [each for each in complaints if "torch.compile" not in each]
     profile = layerclock.report(model)
     for suffix in ("json", "html", "csv", "prof", "trace.json"):
         profile.save(tmp_path / f"p.{suffix}")
@@ -376,31 +375,43 @@ def test_asking_after_the_compiler_drops_no_reference(monkeypatch, version, is_s
     assert bool(asked) is is_safe
 
 
-def test_a_compiled_model_is_refused():
-    model = nested()
-    with pytest.raises(LayerclockError, match=r"torch\.compile.*uncompiled"):
-        layerclock.instrument(torch.compile(model, backend="eager"))
-    model.compile(backend="eager")
-    with pytest.raises(LayerclockError, match=r"torch\.compile"):
-        layerclock.instrument(model)
-
-
-def test_compiling_an_instrumented_model_splits_no_graph_and_says_so(complaints):
-    compiler, model = Compiler(), layerclock.instrument(Pair())
-    compiled, x = torch.compile(model, backend=compiler, fullgraph=True), X
-    train(compiled, 3, x)
+def test_with_another_backend_the_model_is_timed_as_a_whole():
+    """And so it is with a PyTorch that is too old for markers."""
+    compiler = Compiler()
+    compiled = layerclock.instrument(torch.compile(Pair(), backend=compiler, fullgraph=True))
+    train(compiled)
+    profile = layerclock.report(compiled)
+    assert (profile.model, profile.execution, profile.fused) == ("Pair", "inductor", False)
+    assert profile.phases["forward"].count == profile.phases["backward"].count == 2
+    assert any("timed as a whole" in note for note in profile.notes)
     assert len(compiler.graphs) == 1
-    assert "Calls through torch.compile are not timed" in complaints.pop()
-    with pytest.raises(LayerclockError, match=r"No step.*torch\.compile"):
-        layerclock.report(compiled)
     if not hasattr(torch.compiler, "set_stance"):  # an older PyTorch
         return
+    layerclock.reset(compiled)
     with torch.compiler.set_stance("force_eager"):
-        train(compiled, 3, x)
-    assert layerclock.report(compiled)["fc1"].backward.count == 2
+        train(compiled)
+    profile = layerclock.report(compiled)
+    assert (profile.execution, profile["fc1"].calls, profile["fc1"].note) == ("eager", 1, None)
 
 
-def test_a_compiled_step_gives_no_empty_table():
+@pytest.mark.parametrize("in_place", [False, True])
+def test_with_another_backend_a_part_is_timed_as_a_whole(in_place):
+    compiler, model = Compiler(), nested()
+    model.block = Pair()
+    if in_place:
+        model.block.compile(backend=compiler)
+    else:
+        model.block = torch.compile(model.block, backend=compiler)
+    train(layerclock.instrument(model))
+    profile = layerclock.report(model)
+    assert [row.path for row in profile] == ["first", "block", "block/fc1", "block/fc2", "head"]
+    assert (profile["block"].backward.count, profile["block"].calls) == (2, 1)
+    assert any("timed as a whole" in note for note in profile.notes)
+    assert len(compiler.graphs) == 1
+
+
+def test_a_model_that_an_old_pytorch_hides_in_a_function_gives_no_empty_table(monkeypatch):
+    monkeypatch.setattr(private_dynamo, "FIRST_RELEASE", (99,))
     compiler, model = Compiler(), layerclock.instrument(nested())
 
     @torch.compile(backend=compiler, fullgraph=True)
@@ -413,22 +424,6 @@ def test_a_compiled_step_gives_no_empty_table():
     assert len(compiler.graphs) == 1
     with pytest.raises(LayerclockError, match=r"No step.*torch\.compile"):
         layerclock.report(model)
-
-
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_compiled_part_is_timed_as_a_whole(in_place):
-    compiler, model = Compiler(), nested()
-    model.block = Pair()
-    if in_place:
-        model.block.compile(backend=compiler)
-    else:
-        model.block = torch.compile(model.block, backend=compiler)
-    train(layerclock.instrument(model))
-    profile = layerclock.report(model)
-    assert [row.path for row in profile] == ["first", "block", "head"]
-    assert profile["block"].backward.count == 2
-    assert "torch.compile" in profile["block"].note
-    assert len(compiler.graphs) == 1
 
 
 def test_no_tensorflow_is_loaded():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,12 @@ from layerclock._frameworks.torch.compiled.labels import Label, is_product, labe
 from layerclock._runtime.kernels import Op
 
 
-def ops_of(origins: Iterable[Any], may_hold_product: bool) -> list[Op]:
+def ops_of(origins: Sequence[Any], may_hold_product: bool) -> list[Op]:
     """One entry for each group's products and one for its other ops.
 
     Inductor also names a product as an origin of the kernel that prepares its input.
     """
-    nodes = [node for node in origins if node.op == "call_function"]
+    nodes = [node for node in origins if node.op == "call_function"] or list(origins)
     nodes = [node for node in nodes if not private_inductor.is_view(node)] or nodes
     if not may_hold_product:
         nodes = [node for node in nodes if not is_product(node)] or nodes
@@ -38,8 +38,12 @@ def ops_of(origins: Iterable[Any], may_hold_product: bool) -> list[Op]:
 def _owner_of(node: Any) -> Label | None:
     """As in eager mode, a sum of gradients is charged with the last of them to be worked out.
 
-    Storing a result in a buffer of the model is charged with that result.
+    Storing a result in a buffer of the model is charged with that result, and a copy of a weight
+    in another layout with the ops that use the weight.
     """
+    if node.op == "placeholder":
+        users = {label_of(user) for user in node.users if user.op != "output"}
+        return users.pop() if len(users) == 1 else None
     while not (label := label_of(node)) and private_inductor.finishes_its_input(node):
         node = max(node.all_input_nodes)  # nodes compare by their place in the graph
     return label

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol
 
@@ -77,7 +77,7 @@ def install(
     def write_kernel(original: Function, scheduler: Any, kernel: Any) -> Any:
         listener = listeners.get(id(scheduler))
         if listener and not (isinstance(kernel, NopKernelSchedulerNode) or _only_unpacks(kernel)):
-            listener.before_kernel(list(_origins(kernel)), kernel.is_extern() or kernel.is_template())
+            listener.before_kernel(_origins(kernel), kernel.is_extern() or kernel.is_template())
         return original(scheduler, kernel)
 
     def gather_key(original: Function, details: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
@@ -101,10 +101,12 @@ def _only_unpacks(kernel: Any) -> bool:
     return type(kernel.node).__name__ == "MultiOutput"
 
 
-def _origins(kernel: Any) -> Iterator[Any]:
-    """The ops of the graph that it stands for."""
+def _origins(kernel: Any) -> list[Any]:
+    """The ops of the graph that it stands for. A library's call also names those of its inputs."""
+    if kernel.is_extern() and (own := getattr(kernel.node, "fx_node", None)) is not None:
+        return [own]
     parts = (each.node for each in kernel.get_nodes() if each.node is not None)
-    return iter({origin: None for part in parts for origin in part.get_origins()})
+    return list({origin: None for part in parts for origin in part.get_origins()})
 
 
 def is_view(node: Any) -> bool:
