@@ -29,7 +29,7 @@ class Part(NamedTuple):
     seconds: int  # what it leaves unused goes to later parts
 
 
-# With the build, the limits of PyTorch and JAX add up to less than 8 minutes.
+# With the build, the limits of PyTorch and JAX add up to less than 10 minutes.
 PARTS = {
     "torch-planted": Part("torch", "torch_planted:run", 40),
     "torch-weights": Part("torch", "torch_weights:run", 45),
@@ -38,6 +38,7 @@ PARTS = {
     "torch-tests": Part("torch", "device_tests:run_pytorch", 50),
     "torch-overhead-resnet": Part("torch", "torch_overhead:run_resnet", 90),
     "torch-overhead-transformer": Part("torch", "torch_overhead:run_transformer", 85),
+    "torch-compiled": Part("torch", "torch_compiled:run", 110),
     "tensorflow-planted": Part("tensorflow", "tensorflow_planted:run", 150),
     "tensorflow-weights": Part("tensorflow", "tensorflow_training:run_weights", 150),
     "tensorflow-tests": Part("tensorflow", "device_tests:run_tensorflow", 120),

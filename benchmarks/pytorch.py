@@ -1,8 +1,10 @@
 """PyTorch: overhead beside torch.profiler, and how much of the backward pass has a layer.
 
-Usage: python benchmarks/pytorch.py. It uses a GPU if there is one. Run it on a quiet machine.
+Usage: python benchmarks/pytorch.py [compiled], where the word asks for the overhead under
+torch.compile instead. It uses a GPU if there is one. Run it on a quiet machine.
 """
 
+import multiprocessing
 import random
 import statistics
 import sys
@@ -33,6 +35,11 @@ def transformer():
     return encoder, torch.randn(4, 16, 64), torch.randint(16, (4, 64))
 
 
+def wide_transformer():
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, 0.0, "gelu", batch_first=True)
+    return nn.TransformerEncoder(layer, 2), torch.randn(8, 64, 256), torch.randint(64, (8, 256))
+
+
 def resnet():
     model = torchvision.models.resnet18(num_classes=10)
     return model, torch.randn(BATCH), torch.randint(10, BATCH[:1])
@@ -55,10 +62,49 @@ def overhead(build, steps, **settings):
         while len(rounds) < LEAST_ROUNDS or time.perf_counter() < end:
             order = shuffler.sample(["untouched", *contenders], len(contenders) + 1)
             rounds.append({each: trainer.seconds(each, steps, 2, **settings) for each in order})
-        step = statistics.median(r["untouched"] for r in rounds)
-        for each in contenders:
-            ratio = statistics.median(r[each] / r["untouched"] for r in rounds)
-            print(f"  {each:15}{ratio:.3f} of {step * 1e3:.1f} ms, in {len(rounds)} rounds")
+        print_ratios(rounds, contenders)
+
+
+def print_ratios(rounds, contenders):
+    step = statistics.median(r["untouched"] for r in rounds)
+    for each in contenders:
+        ratio = statistics.median(r[each] / r["untouched"] for r in rounds)
+        print(f"  {each:15}{ratio:.3f} of {step * 1e3:.1f} ms, in {len(rounds)} rounds")
+
+
+def take_turns(build, contender, steps, pipe):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    trainer = trainer_of(build)
+    trainer.model.compile()
+    if contender == "layerclock":
+        layerclock.instrument(trainer.model)
+    while pipe.recv():
+        start = trainer.now()
+        trainer.train(steps)
+        pipe.send((trainer.now() - start) / steps)
+
+
+def compiled_overhead(build, steps):
+    """Each contender has a process, as `instrument` and `remove` have the model compiled again."""
+    context, pipes, shuffler = multiprocessing.get_context("spawn"), {}, random.Random(0)
+
+    def turn(contender):
+        pipes[contender].send(True)
+        return pipes[contender].recv()
+
+    for each in ("untouched", "control", "layerclock"):
+        pipes[each], theirs = context.Pipe()
+        context.Process(target=take_turns, args=(build, each, steps, theirs)).start()
+        theirs.close()
+        turn(each)  # it compiles
+    rounds, end = [], time.perf_counter() + SECONDS
+    while len(rounds) < LEAST_ROUNDS or time.perf_counter() < end:
+        rounds.append({each: turn(each) for each in shuffler.sample(list(pipes), len(pipes))})
+    for pipe in pipes.values():
+        pipe.send(False)
+    print(build.__name__, "under torch.compile")
+    print_ratios(rounds, ["control", "layerclock"])
 
 
 def backward_seconds(trainer):
@@ -81,6 +127,9 @@ def attributed(trainer):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    if sys.argv[1:] == ["compiled"]:
+        compiled_overhead(wide_transformer, 3)
+        sys.exit()
     overhead(tiny, 100)
     overhead(tiny, 100, every=100)
     overhead(transformer, 10)

@@ -101,6 +101,19 @@ def test_a_step_has_its_phases():
     assert found == pytest.approx([4, 0, 7, 1], abs=1e-3)
 
 
+def test_compiled_rows_hold_the_time_of_their_own_kernels(monkeypatch, tmp_path):
+    """Without a bias these layers are products alone, so Triton has nothing to compile."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", str)  # it loads the driver
+    model = dense_model(device=1)
+    for each in model.modules():
+        each.bias = None
+    model.compile()
+    profile = train(layerclock.instrument(model), device=1)
+    assert milliseconds(profile) == PRODUCTS
+    assert (profile.execution, profile.device) == ("inductor", "GPU:1")
+
+
 def test_markers_follow_a_side_stream():
     model = layerclock.instrument(dense_model())
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -109,6 +109,11 @@ def calls(profile):
     return {row.path: row.calls for row in profile if row.forward and row.backward}
 
 
+def own_code_seen_by_dynamo():
+    codes = filter(None, (each() for each in torch._dynamo.convert_frame.input_codes.seen))
+    return [each for each in codes if "/layerclock/_" in each.co_filename]
+
+
 def whole(model):
     return torch.compile(model, fullgraph=True)
 
@@ -166,6 +171,7 @@ def test_graph_breaks_are_followed_and_none_is_added():
     layerclock.instrument(model)
     assert train(compiled) == STEP
     assert (graphs(), counters["graph_break"].total()) == untouched
+    assert not own_code_seen_by_dynamo()
     assert set(calls(layerclock.report(model)).values()) == {0, 1}
 
 
@@ -262,6 +268,7 @@ def test_a_compiled_step_keeps_its_phases():
         step(X)
     assert charged == [*STEP[:6], "loss", "loss", *STEP[6:], "optimizer"]
     assert layerclock.report(model).step_kind == "loop"
+    assert not own_code_seen_by_dynamo()
 
 
 def test_a_product_that_takes_in_its_callers_sum_keeps_its_layer(monkeypatch):

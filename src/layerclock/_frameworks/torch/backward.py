@@ -8,10 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial, wraps
+from functools import partial
 from typing import Any
-
-from torch.compiler import is_compiling
 
 from layerclock import _core
 from layerclock._frameworks.patching import Function, Patch
@@ -31,17 +29,13 @@ _REDUCE = Scope(Kind.PHASE, phase="reduce", in_own_loop=True)
 
 def install(undo: ExitStack) -> None:
     hook = Patch(undo, *private_torch.BACKWARD_PASS)
-    original = hook.original
 
-    def run_backward(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or hook.is_buried:
-            return original(*args, **kwargs)
-        if private_torch.compiler_is_watching():
-            return private_torch.around(_run_backward, original, args, kwargs)
-        return _run_backward(original, args, kwargs)
+    def run(original: Function, args: Any, kwargs: Any) -> Any:
+        return (
+            original(*args, **kwargs) if hook.is_buried else _run_backward(original, args, kwargs)
+        )
 
-    private_torch.hide_from_compiler(run_backward)
-    hook.apply(wraps(original)(run_backward))
+    hook.apply(private_torch.stand_in(hook.original, run))
 
 
 def _run_backward(original: Function, arguments: Any, kwargs: Any) -> Any:

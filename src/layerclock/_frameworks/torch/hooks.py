@@ -51,11 +51,14 @@ def install(undo: ExitStack) -> None:
 
     def call_in_python(module: Any, args: Any, kwargs: Any) -> Any:
         """A call that the cursor cannot repeat."""
-        if is_compiling() or is_tracing() or hook.is_buried:
-            return original(module, *args, **kwargs)
         if compiler_is_watching():  # Dynamo has left this call to Python, as at a graph break
-            return private_torch.around(_follow, original, module, args, kwargs)
-        return _follow(original, module, args, kwargs)
+            return private_torch.around(call_unseen, original, module, args, kwargs)
+        return call_unseen(original, module, args, kwargs)
+
+    def call_unseen(function: Function, module: Any, args: Any, kwargs: Any) -> Any:
+        if is_compiling() or is_tracing() or hook.is_buried:
+            return function(module, *args, **kwargs)
+        return _follow(function, module, args, kwargs)
 
     call_natively = _core.module_call(
         original,
@@ -103,7 +106,9 @@ def _follow(original: Function, module: Any, args: Any, kwargs: Any) -> Any:
     return _call_unknown(original, module, args, kwargs)
 
 
-def _call_compiled(original: Function, wrapper: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_compiled(
+    original: Function, wrapper: Any, module: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     """The call of what `torch.compile` returns counts as that of its module, which may follow."""
     outer = thread.wrapped
     try:
@@ -126,7 +131,9 @@ def _note_timed_whole() -> None:
 
 def _call_unknown(original: Function, module: Any, args: Any, kwargs: Any) -> Any:
     """A module that has not been called from here before, or that is no part of a model."""
-    if isinstance(module, DistributedDataParallel) and (session := sessions.get(key_of(module.module))):
+    if isinstance(module, DistributedDataParallel) and (
+        session := sessions.get(key_of(module.module))
+    ):
         session.waits_for_ranks = True
     tracker = thread.tracker
     if not tracker.positions and (owner := worker_threads.waiting_for(module)) is not None:

@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from layerclock._frameworks.patching import Function, defining_class, patch
+from layerclock._frameworks.patching import Function, Patch, defining_class
 from layerclock._frameworks.torch import phases, private_torch
 from layerclock._frameworks.torch.private_torch import outside_compiler
 from layerclock._frameworks.torch.session import TorchSession, sessions
@@ -174,16 +174,17 @@ def _hook_wrappers(frame: FrameType) -> None:
 
 
 def _hook_class(undo: ExitStack, owner: type) -> None:
-    patch(undo, owner, "step", _step_wrapper)
+    hook = Patch(undo, owner, "step")
 
+    def in_step(original: Function, args: Any, kwargs: Any) -> Any:
+        if hook.is_buried:
+            return original(*args, **kwargs)
+        step = _Step(None)
+        args, kwargs = step.with_closure(args, kwargs)
+        try:
+            step.open()
+            return original(*args, **kwargs)
+        finally:
+            step.close()
 
-def _step_wrapper(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if is_compiling() or private_torch.compiler_is_watching():
-        return original(*args, **kwargs)
-    step = _Step(None)
-    args, kwargs = step.with_closure(args, kwargs)
-    try:
-        step.open()
-        return original(*args, **kwargs)
-    finally:
-        step.close()
+    hook.apply(private_torch.stand_in(hook.original, in_step))

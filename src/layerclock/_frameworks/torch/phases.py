@@ -6,7 +6,6 @@ with the calls of the model.
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 import threading
@@ -14,11 +13,8 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
-from torch.compiler import is_compiling
-
 from layerclock._frameworks.patching import Function, Patch
 from layerclock._frameworks.torch import private_torch
-from layerclock._frameworks.torch.private_torch import compiler_is_watching
 from layerclock._frameworks.torch.session import TorchSession, sessions
 from layerclock._frameworks.torch.tracker import thread
 from layerclock._model.records import Phase
@@ -65,20 +61,10 @@ def _install(undo: ExitStack, module: str, phase: Phase) -> None:
 
 
 def _hook(patch: Patch, phase: Phase) -> None:
-    original = patch.original
-
-    def in_phase(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or patch.is_buried:
+    def in_phase(original: Function, args: Any, kwargs: Any) -> Any:
+        if patch.is_buried or (scope := scope_for(phase)) is None:
             return original(*args, **kwargs)
-        if compiler_is_watching():
-            return private_torch.around(run, original, args, kwargs)
-        return run(original, args, kwargs)
-
-    def run(function: Function, args: Any, kwargs: Any) -> Any:
-        if (scope := scope_for(phase)) is None:
-            return function(*args, **kwargs)
         with scope:
-            return function(*args, **kwargs)
+            return original(*args, **kwargs)
 
-    private_torch.hide_from_compiler(in_phase)
-    patch.apply(functools.wraps(original)(in_phase))
+    patch.apply(private_torch.stand_in(patch.original, in_phase))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 from torch.nn.modules.loss import _Loss as Loss
 
 from layerclock._frameworks.patching import Function
@@ -130,6 +131,21 @@ def around(hook: Function, original: Function, /, *args: Any) -> Any:
         _eval_frame.set_eval_frame(callback)
 
 
+def stand_in(original: Function, hook: Function) -> Function:
+    """It calls `hook(original, args, kwargs)`, unless Dynamo takes the call into a graph."""
+
+    @wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(*args, **kwargs)
+        if compiler_is_watching():
+            return around(hook, original, args, kwargs)
+        return hook(original, args, kwargs)
+
+    hide_from_compiler(hooked)
+    return hooked
+
+
 def _under_compiler(callback: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     try:
         _eval_frame.set_eval_frame(callback)
@@ -159,7 +175,9 @@ def has_step_hooks(optimizer: Any) -> bool:
 
 def uncompiled(module: Any) -> Any:
     """The module that `torch.compile` was given, if `module` is what it returned."""
-    while (inner := getattr(module, "__dict__", {}).get("_modules", {}).get("_orig_mod")) is not None:
+    while (
+        inner := getattr(module, "__dict__", {}).get("_modules", {}).get("_orig_mod")
+    ) is not None:
         module = inner
     return module
 

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from layerclock._frameworks.concrete.runs import Runs
 
 
-
 class TorchSession(Session):
     call_hook: ClassVar[Patch]  # on `Module.__call__`
     sees_graphs: ClassVar[bool] = False  # the hooks in `torch.compile` are in place

@@ -80,7 +80,9 @@ class Binding:
             groups = [Group({replica: Position(replica, each, _STEP)}) for each in mirrors]
             last = len(groups) - 1
             kernels = [
-                Kernel([op if op.group is None else op._replace(group=last - op.group) for op in ops])
+                Kernel(
+                    [op if op.group is None else op._replace(group=last - op.group) for op in ops]
+                )
                 for ops, _ in kernels
             ]
         elif not counts_calls:

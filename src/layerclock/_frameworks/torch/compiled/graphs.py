@@ -20,7 +20,9 @@ from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.layer_node import LayerNode
 from layerclock._runtime.registry import guarded
 
-_MOST_USES = 4096  # of one graph. A module that is made anew for each call is another use each time.
+_MOST_USES = (
+    4096  # of one graph. A module that is made anew for each call is another use each time.
+)
 _NO_MARKERS = (
     "Some compiled code has no markers, so it is timed as a whole. They need the backend "
     "'inductor', without CUDA graphs or cpp_wrapper."
@@ -117,7 +119,9 @@ class Graph:
         outside = at.attribution if at else replica.attribution
         known: dict[Hashable, _Use] = session.compiled_graphs.setdefault(self, {})
         use = known.get(key := (outside, *map(id, anchors)))
-        if use is None or any(old() is not new for old, new in zip(use.anchors, anchors, strict=True)):
+        if use is None or any(
+            old() is not new for old, new in zip(use.anchors, anchors, strict=True)
+        ):
             if len(known) >= _MOST_USES:
                 known.clear()
             thread.tracker.in_a_break(

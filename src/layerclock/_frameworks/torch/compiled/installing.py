@@ -57,7 +57,7 @@ def _hook_dynamo(undo: ExitStack) -> None:
 
 
 def _compile_graph(compile_it: Function, module: Any, trace: Trace) -> Any:
-    _signal_warm_up()
+    _note_compiling()
     try:
         markers.install()
         outline, optimizer = Outline(module, trace), trace.optimizer()
@@ -71,9 +71,11 @@ def _compile_graph(compile_it: Function, module: Any, trace: Trace) -> Any:
 
 
 @guarded
-def _signal_warm_up() -> None:
+def _note_compiling() -> None:
     for session in list(sessions.values()):
         session.journal.signal(Signal.WARM_UP)
+        if private_dynamo.is_in_compiled_autograd():
+            session.complain("A backward pass under compiled autograd is not timed.")
 
 
 def _give_up(error: Exception) -> None:

@@ -153,6 +153,11 @@ def is_in_loss(node: Any) -> bool:
     return bool(_IN_LOSS.search(node.meta.get("stack_trace") or ""))
 
 
+def is_in_compiled_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "in_compiled_autograd_region", False))
+
+
 def is_compiled_node(node: Any) -> bool:
     """Whether this autograd node runs a compiled backward pass."""
     return hasattr(getattr(node, "_forward_cls", None), "_aot_id")

@@ -32,7 +32,9 @@ class Run:
         """Tell the backward programs, through their autograd nodes, which modules they are for."""
         numbers = range(self._first_node, private_torch.next_node_number())
         ends = (each.grad_fn for each in tensors.tensors_in(outputs)) if numbers else ()
-        nodes = node_owners.nodes_behind(ends, set(), lambda x: private_torch.number_of(x) in numbers)
+        nodes = node_owners.nodes_behind(
+            ends, set(), lambda x: private_torch.number_of(x) in numbers
+        )
         for node in islice(filter(private_dynamo.is_compiled_node, nodes), self.programs):
             node.metadata[_KEY] = self.bindings
 
@@ -84,5 +86,3 @@ def _mark(writes: Sequence[tuple[Markers, int, int]], number: int) -> None:
                 _core.write(stamps, thread_id, stream, INDUCTOR)
     except Exception as error:
         stop_timing(error)
-
-
