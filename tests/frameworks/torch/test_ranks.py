@@ -34,6 +34,11 @@ def train(model):
     return charges
 
 
+def finish():
+    time.sleep(0.3)  # PyTorch 2.3 hangs if gloo's thread still needs the GIL to free a tensor
+    dist.destroy_process_group()
+
+
 def net(middle):
     return nn.Sequential(nn.Linear(4, 4), middle(4), nn.Linear(4, 4))
 
@@ -54,7 +59,7 @@ for make in makers + [sharded] * hasattr(dist.fsdp, "fully_shard"):
     assert charges.phases(profile) == {"late": ["reduce", "data"][rank]}, charges.phases(profile)
     assert len(layerclock.merge(profile).replicas) == 2
     layerclock.remove(model)
-dist.destroy_process_group()
+finish()
 """
 
 
@@ -86,7 +91,7 @@ def test_run_prints_one_profile_of_all_ranks(tmp_path):
     script = (
         JOB
         + "train(nn.parallel.DistributedDataParallel(net(nn.Identity)))\n"
-        + "dist.destroy_process_group()"
+        + "finish()"
     )
     printed = torchrun(tmp_path, script, "-m", "layerclock", "run", "-o", "p.json")
     assert printed.count("Median step") == 1

@@ -31,7 +31,7 @@ from layerclock._frameworks.torch.node_owners import Frame, Labels
 from layerclock._frameworks.torch.private_torch import compiler_is_watching, is_tracing
 from layerclock._frameworks.torch.session import TorchSession, key_of, sessions
 from layerclock._frameworks.torch.tracker import thread
-from layerclock._model.records import Mode
+from layerclock._model.records import Mode, Signal
 from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.open_scope import OpenScope
 from layerclock._runtime.registry import guarded
@@ -110,23 +110,25 @@ def _call_compiled(
     original: Function, wrapper: Any, module: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """The call of what `torch.compile` returns counts as that of its module, which may follow."""
-    outer = thread.wrapped
+    outer, graphs = thread.wrapped, private_torch.graphs_compiled()
     try:
         thread.wrapped = None if wrapper is module else module
         output = original(wrapper, *args, **kwargs)
     finally:
         thread.wrapped = outer
     if not TorchSession.sees_graphs:
-        _note_timed_whole()
+        _note_timed_whole(private_torch.graphs_compiled() > graphs)
     return output
 
 
 @guarded
-def _note_timed_whole() -> None:
+def _note_timed_whole(has_compiled: bool) -> None:
     thread.tracker.note_compiled()
     for session in list(sessions.values()):
         if session.replicas[0] in thread.tracker.positions:
             session.compile_notes[_WHOLE] = None
+        if has_compiled:
+            session.journal.signal(Signal.WARM_UP)
 
 
 def _call_unknown(original: Function, module: Any, args: Any, kwargs: Any) -> Any:

@@ -21,6 +21,8 @@ from layerclock._runtime.session import Session
 if TYPE_CHECKING:
     from layerclock._frameworks.concrete.runs import Runs
 
+IN_WHOLE = "is in compiled code that is timed as a whole"
+
 
 class TorchSession(Session):
     call_hook: ClassVar[Patch]  # on `Module.__call__`
@@ -37,6 +39,14 @@ class TorchSession(Session):
         self.waits_for_ranks = isinstance(model, torch.nn.parallel.DistributedDataParallel)
         self.compiled_graphs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.compile_notes: dict[str, None] = {}
+
+    def clear(self) -> None:
+        super().clear()
+        if self.compile_notes:  # the next steps may run in another way
+            self.compile_notes.clear()
+            self.compiled_graphs.clear()
+            for node in self.tree.root.descendants():
+                node.caveat = None if node.caveat == IN_WHOLE else node.caveat
 
     def caveats(self) -> list[str]:
         notes = list(self.compile_notes)

@@ -14,7 +14,7 @@ from layerclock._frameworks.torch.compiled.binding import Binding
 from layerclock._frameworks.torch.compiled.outline import Outline
 from layerclock._frameworks.torch.compiled.private_dynamo import evaluate
 from layerclock._frameworks.torch.compiled.programs import Run, running
-from layerclock._frameworks.torch.session import TorchSession, sessions
+from layerclock._frameworks.torch.session import IN_WHOLE, TorchSession, sessions
 from layerclock._frameworks.torch.tracker import thread
 from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.layer_node import LayerNode
@@ -28,7 +28,6 @@ _NO_MARKERS = (
     "'inductor', without CUDA graphs or cpp_wrapper."
 )
 _NO_MODULES = "The modules of some compiled code were not found, so it is its caller's work."
-_IN_WHOLE = "is in compiled code that is timed as a whole"
 
 
 class _Use(NamedTuple):
@@ -164,10 +163,10 @@ def _optimizer_at(expression: str, its_globals: dict[str, Any]) -> Any:
 def _explain_missing_markers(use: _Use) -> None:
     use.session.compile_notes[_NO_MARKERS] = None
     for node in use.unexplained:
-        node.caveat = _IN_WHOLE
+        node.caveat = IN_WHOLE
         for container in takewhile(lambda above: not above.called, node.ancestors()):
             if container.parent and all(each.caveat for each in container.children):
-                container.caveat = _IN_WHOLE
+                container.caveat = IN_WHOLE
     use.unexplained.clear()
 
 

@@ -61,9 +61,8 @@ class _Marker:
         self._add_marker()
         table = [list(map(tuple, ops)) for ops in self._kernels]
         self._wrapper.add_global_line(f"import {programs.__name__} as layerclock_programs")
-        self._wrapper.add_global_line(
-            f"layerclock_program = layerclock_programs.Program({self._wrapper.is_backward}, {table})"
-        )
+        program = f"layerclock_programs.Program({self._wrapper.is_backward}, {table})"
+        self._wrapper.add_global_line(f"layerclock_program = {program}")
 
     def _add_marker(self) -> None:
         self._wrapper.add_line(f"layerclock_mark({len(self._kernels)})")

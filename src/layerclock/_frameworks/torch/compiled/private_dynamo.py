@@ -20,8 +20,8 @@ from layerclock._runtime.registry import guarded
 MODULE = "torch._dynamo"
 FIRST_RELEASE = (2, 10)  # before it, no label reaches the backward graph
 
-# An attribute of a graph under way: the source of each entry of its ops' "nn_module_stack". The name
-# in the entry is shortened, and cannot be evaluated.
+# An attribute of a graph under way: the source of each entry of its ops' "nn_module_stack". The
+# name in the entry is shortened, and cannot be evaluated.
 _CALLED = "layerclock_called"
 _INLINED_OPS = ("tag_activation_checkpoint", "autograd_function_apply", "wrap")
 _LOSS_FUNCTIONS = " ".join(private_torch.PHASE_FUNCTIONS["loss"].values()).split()
