@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import layerclock
 from layerclock import _core
 from layerclock._frameworks.torch.compiled import installing, kernel_ops, private_dynamo, programs
+from layerclock._frameworks.torch.compiled.private_inductor import Wrapper
 from layerclock._frameworks.torch.session import sessions
 from layerclock._frameworks.versions import release
 
@@ -24,6 +25,7 @@ if release(torch.__version__) < private_dynamo.FIRST_RELEASE:
 
 from torch._dynamo.utils import counters
 from torch._inductor import config
+from torch._inductor.select_algorithm import extern_kernels
 
 X = torch.randn(8, 4)
 PATHS = ["first", "blocks/0/a", "blocks/0/b", "blocks/1/a", "blocks/1/b", "head"]
@@ -278,8 +280,6 @@ def test_a_product_that_takes_in_its_callers_sum_keeps_its_layer(monkeypatch):
 
     model, multiply = Residual(), torch.addmm
     model.a = nn.Linear(4, 4, bias=False)
-    from torch._inductor.select_algorithm import extern_kernels
-
     monkeypatch.setattr(extern_kernels, "addmm", lambda *a, **k: spy(multiply(*a, **k)))
     assert train(layerclock.instrument(whole(model))) == ["forward a"]
 
@@ -299,9 +299,7 @@ def test_fused_layers_share_a_kernel_and_give_the_same_bits():
     assert any("fused=False changes nothing" in note for note in profile.notes)
 
 
-def test_where_a_program_is_replayed_it_is_timed_as_a_whole(monkeypatch):
-    from layerclock._frameworks.torch.compiled.private_inductor import Wrapper
-
+def test_a_program_that_can_hold_no_markers_is_timed_as_a_whole(monkeypatch):
     monkeypatch.setattr(Wrapper, "can_hold_markers", False)
     model = layerclock.instrument(block_by_block(Net()))
     with config.patch(force_disable_caches=True):

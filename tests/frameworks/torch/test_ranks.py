@@ -88,11 +88,7 @@ def test_every_wait_for_another_rank_is_reduce_and_each_rank_saves_a_file(tmp_pa
 
 
 def test_run_prints_one_profile_of_all_ranks(tmp_path):
-    script = (
-        JOB
-        + "train(nn.parallel.DistributedDataParallel(net(nn.Identity)))\n"
-        + "finish()"
-    )
+    script = JOB + "train(nn.parallel.DistributedDataParallel(net(nn.Identity)))\n" + "finish()"
     printed = torchrun(tmp_path, script, "-m", "layerclock", "run", "-o", "p.json")
     assert printed.count("Median step") == 1
     assert "the others" in " ".join(printed.split())

@@ -20,9 +20,7 @@ from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.layer_node import LayerNode
 from layerclock._runtime.registry import guarded
 
-_MOST_USES = (
-    4096  # of one graph. A module that is made anew for each call is another use each time.
-)
+_MOST_USES = 4096  # of one graph, as a module may be made anew for each call
 _NO_MARKERS = (
     "Some compiled code has no markers, so it is timed as a whole. They need the backend "
     "'inductor', without CUDA graphs or cpp_wrapper."
@@ -38,6 +36,10 @@ class _Use(NamedTuple):
     binding: Binding | None  # None if it calls nothing of the model
     subject: weakref.ref[Any] | None  # the model or its part, if the graph holds that call
     unexplained: list[LayerNode]  # the layers in it, which need a note if it has no markers
+
+    def is_for(self, anchors: list[Any]) -> bool:
+        """Another module may have got the id of one that is gone."""
+        return all(old() is new for old, new in zip(self.anchors, anchors, strict=True))
 
 
 class _Call(NamedTuple):
@@ -103,7 +105,7 @@ class Graph:
         with private_dynamo.variables_of_caller(self._globals) as variables:
             try:
                 anchors = [_module_at(each, variables) for each in self._anchors]
-            except (LookupError, AttributeError):  # Dynamo has dropped the variable by now
+            except (LookupError, AttributeError):  # a release of Dynamo may drop variables early
                 self._has_owners = False
                 for session in timed:
                     session.compile_notes[_NO_MODULES] = None
@@ -118,9 +120,7 @@ class Graph:
         outside = at.attribution if at else replica.attribution
         known: dict[Hashable, _Use] = session.compiled_graphs.setdefault(self, {})
         use = known.get(key := (outside, *map(id, anchors)))
-        if use is None or any(
-            old() is not new for old, new in zip(use.anchors, anchors, strict=True)
-        ):
+        if use is None or not use.is_for(anchors):
             if len(known) >= _MOST_USES:
                 known.clear()
             thread.tracker.in_a_break(
