@@ -5,6 +5,7 @@ Compiling a C++ kernel takes seconds, so all models but one have only products a
 
 import copy
 import gc
+import re
 import weakref
 from collections import OrderedDict
 
@@ -113,7 +114,7 @@ def calls(profile):
 
 def own_code_seen_by_dynamo():
     codes = filter(None, (each() for each in torch._dynamo.convert_frame.input_codes.seen))
-    return [each for each in codes if "/layerclock/_" in each.co_filename]
+    return [each for each in codes if re.search("/layerclock/_[a-z]", each.co_filename)]
 
 
 def whole(model):
