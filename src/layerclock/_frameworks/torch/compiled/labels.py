@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+from layerclock._runtime.registry import guarded
 
 _KEY = "layerclock"
 _PRODUCT = re.compile(r"(^|_)([a-z]*mm|addmv|mv|convolution|linear|attention|rnn)(_|$)")
@@ -64,13 +66,28 @@ def is_product(node: Any) -> bool:
     return node.op == "call_function" and bool(_PRODUCT.search(name_of(node)))
 
 
-def keep_products(matched: Sequence[Any]) -> None:
-    """The compiler is about to replace these ops with one that takes the label of the last.
+@guarded
+def before_replacing(matched: Sequence[Any]) -> Callable[[], None] | None:
+    """The compiler is about to replace these ops. Return what to call once it has.
 
-    A product would then be charged to whoever adds to its result.
+    The new ops get the label of the last or none, so a product would be charged to whoever adds to
+    its result.
     """
     labels = {node: label for node in matched if (label := label_of(node))}
-    groups = {group for node in labels if is_product(node) for group in labels[node].groups}
-    others = {group for label in labels.values() for part in label for group in part} - groups
-    for node in matched if groups else ():
-        set_label(node, Label(tuple(sorted(groups)), tuple(sorted(others))))
+    if groups := {group for node in labels if is_product(node) for group in labels[node].groups}:
+        others = {group for label in labels.values() for part in label for group in part} - groups
+        labels = dict.fromkeys(matched, Label(tuple(sorted(groups)), tuple(sorted(others))))
+        for node, label in labels.items():
+            set_label(node, label)
+    if len(common := set(labels.values())) != 1:
+        return None
+    graph = matched[0].graph
+    old = set(graph.nodes)
+
+    @guarded
+    def label_new_ops() -> None:
+        for node in graph.nodes:
+            if node not in old and not label_of(node):
+                set_label(node, *common)
+
+    return label_new_ops

@@ -31,7 +31,7 @@ def install() -> None:
     The hooks leave a graph without labels as it is.
     """
     with ExitStack() as undo:
-        private_inductor.install(undo, _marker_for, labels.cache_key, guarded(labels.keep_products))
+        private_inductor.install(undo, _marker_for, labels.cache_key, labels.before_replacing)
         undo.pop_all()
 
 

@@ -54,7 +54,7 @@ def install(
     undo: ExitStack,
     listener_for: Callable[[Wrapper], Listener | None],
     cache_key: Callable[[Any], str | None],
-    before_replacing: Callable[[Sequence[Any]], None],
+    before_replacing: Callable[[Sequence[Any]], Callable[[], None] | None],
 ) -> None:
     from torch._inductor import pattern_matcher
     from torch._inductor.codecache import FxGraphHashDetails
@@ -87,8 +87,11 @@ def install(
             details.layerclock = key
 
     def replace(original: Function, entry: Any, match: Any, *args: Any) -> Any:
-        before_replacing(match.nodes)
-        return original(entry, match, *args)
+        afterwards = before_replacing(match.nodes)
+        result = original(entry, match, *args)
+        if afterwards:
+            afterwards()
+        return result
 
     patch(undo, FxGraphHashDetails, "__init__", gather_key)
     patch(undo, Scheduler, "enter_context", write_kernel)
