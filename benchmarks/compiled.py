@@ -47,8 +47,10 @@ def main():
             model.train_on_batch(x, np.zeros(8, "int32"))
         profile = layerclock.report(model)
         unowned, estimated = shares(profile)
-        print(f"{name}: fused {profile.fused}, no sure owner {unowned:.3%} (limit {LIMIT:.0%}), "
-              f"in shared kernels {estimated:.1%}")
+        print(
+            f"{name}: fused {profile.fused}, no sure owner {unowned:.3%} (limit {LIMIT:.0%}), "
+            f"in shared kernels {estimated:.1%}"
+        )
         keras.backend.clear_session()
 
 

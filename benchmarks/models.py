@@ -85,7 +85,8 @@ def transformer():
 
 
 BUILDERS = {
-    each.__name__: each for each in (tiny, mlp, cnn, blocks, mobilenet, resnet, text, lstm, transformer)
+    each.__name__: each
+    for each in (tiny, mlp, cnn, blocks, mobilenet, resnet, text, lstm, transformer)
 }
 
 

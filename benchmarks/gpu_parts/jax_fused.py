@@ -69,7 +69,9 @@ def run(check: Check) -> None:
     untouched = np.asarray(jax.jit(lambda *each: layers_of_products(*each))(*operands))
 
     def rewrite(module: bytes) -> bytes | None:
-        is_whole = b"jit_layers_of_products" in module[:64]  # and not one kernel that is being tuned
+        is_whole = (
+            b"jit_layers_of_products" in module[:64]
+        )  # and not one kernel that is being tuned
         return marking.mark(module, source, 1)[0] if is_whole else None
 
     stage = xla.PipelineStage.POST_SCHEDULER

@@ -66,7 +66,9 @@ def run_overhead(check: Check) -> None:
 
 def _check_owners(check: Check, title: str, profile: layerclock.Profile) -> None:
     unowned, estimated = compiled.shares(profile)
-    verdict = f"fused {profile.fused}, no sure owner {unowned:.2%}, in shared kernels {estimated:.1%}"
+    verdict = (
+        f"fused {profile.fused}, no sure owner {unowned:.2%}, in shared kernels {estimated:.1%}"
+    )
     print(f"{title}: {verdict}")
     is_good = profile.fused and (check.rehearse or unowned < compiled.LIMIT)
     figures = {"no sure owner": unowned, "in shared kernels": estimated}

@@ -38,7 +38,7 @@ def where(profile: Profile) -> str:
 
 def header(profile: Profile) -> list[str]:
     execution = EXECUTION_NAMES[profile.execution]
-    if profile.execution in _FUSING:
+    if profile.fused or profile.execution == "xla":
         execution += " (fused)" if profile.fused else " (not fused across layers)"
     facts = [profile.mode, execution, where(profile)]
     if profile.batch_shape is not None:
