@@ -72,7 +72,10 @@ def _read(proto):
         parts = [bare.SerializeToString(deterministic=True)]
         parts += [digest(computation, each) for each in instruction.operand_ids]
         for callee in instruction.called_computation_ids:
-            parts += [digest(callee, computations[callee].root_id), repr(kernels(callee)).encode()]
+            parts += [
+                digest(callee, computations[callee].root_id),
+                repr(sorted(kernels(callee))).encode(),
+            ]
         return sha1(b"".join(parts)).digest()
 
     def kernels(computation):

@@ -52,6 +52,14 @@ void Write(const std::vector<int32_t>& triples, int32_t thread_id, int32_t strea
   }
 }
 
+// One stamp on each channel, from no thread in particular. Even an untimed step writes several.
+void WriteToEach(const py::list& channels, int32_t code, int32_t tag) {
+  for (const py::handle channel : channels) {
+    const int32_t stamp[kStampSize] = {channel.cast<int32_t>(), code, tag};
+    ProcessRecorder().Write({stamp, 1, kUnknownThread, kEager});
+  }
+}
+
 py::tuple ToPython(const Reading& reading) {
   const py::array_t<Record> records(reading.records.size(), reading.records.data());
   return py::make_tuple(records, reading.next, reading.lost);
@@ -120,6 +128,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("API_ADDRESS") = reinterpret_cast<uintptr_t>(&kApi);
   module.def("write", &Write, py::arg("stamps"), py::arg("thread_id"), py::arg("stream") = 0,
              py::arg("execution") = int16_t{kEager});
+  module.def("write_to_each", &WriteToEach);
   module.def("read", [](uint64_t start) { return ToPython(Read(start, /*harvest=*/false)); });
   module.def("harvest", &Harvest);
   module.def("repeat_if_interrupted", &RepeatIfInterrupted);

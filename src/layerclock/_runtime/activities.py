@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from functools import partial
 from typing import get_args
 
 from layerclock import _core
@@ -14,7 +15,6 @@ _WITH_TASK = {
     task: [NUMBERS[x if x.task == "callbacks" else x._replace(task=task)] for x in ACTIVITIES]
     for task in get_args(Task)
 }
-_CODE = int(Signal.ACTIVITY)
 
 
 class Activities(threading.local):
@@ -23,7 +23,8 @@ class Activities(threading.local):
     _current = IDLE
 
     def __init__(self, channels: list[int]) -> None:
-        self._channels = channels  # of the model's replicas, while it is instrumented
+        """`channels` are those of the model's replicas, while it is instrumented."""
+        self._record = partial(_core.write_to_each, channels, int(Signal.ACTIVITY))
 
     @property
     def loop(self) -> Mode | None:
@@ -50,7 +51,3 @@ class Activities(threading.local):
     def end_untimed(self) -> None:
         if ACTIVITIES[self._current].task not in ("between", "callbacks"):
             self.begin("between")
-
-    def _record(self, tag: int) -> None:
-        for channel in self._channels:
-            _core.write((channel, _CODE, tag), 0)

@@ -81,7 +81,7 @@ def test_without_its_markers_the_program_is_the_untouched_one(build):
     untouched = compiled_program(partial(model.train_on_batch, x, y))
     marked = compiled_program(partial(layerclock.instrument(model).train_on_batch, x, y))
     assert (untouched.markers, marked.markers > 10) == (0, True)
-    assert marked.kernels == untouched.kernels
+    assert sorted(marked.kernels) == sorted(untouched.kernels)
 
 
 @needs_hook

@@ -47,7 +47,6 @@ __all__ = ["FunctionDef", "NodeDef"]
 EagerTensor = ops.EagerTensor
 shape_of: Callable[[Any], tuple[int, ...]] = EagerTensor._shape_tuple
 default_graph = ops.get_default_graph
-executing_eagerly = context.executing_eagerly
 is_saving = save_context.in_save_context
 # Older releases keep a flag where newer ones have a function.
 profiler_is_recording: Callable[[], bool] = (
@@ -91,6 +90,12 @@ REDUCE_METHODS = [
     (distribute_lib.StrategyExtendedV2, "batch_reduce_to"),
     (distribute_lib.ReplicaContextBase, "all_reduce"),
 ]
+
+
+def executing_eagerly() -> bool:
+    """`tf.executing_eagerly` in one call rather than three, as every hook starts with it."""
+    current = context._context
+    return current._thread_local_data.is_eager if current else context.executing_eagerly()  # type: ignore[no-any-return]
 
 
 # Gradients

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from layerclock._frameworks.xla import custom_calls, hlo
+from layerclock._frameworks.xla import custom_calls, hlo, regrouping
 from layerclock._frameworks.xla.graph import CONTROL_FLOW, Graph, Node
 from layerclock._frameworks.xla.owners import Owners
 from layerclock._frameworks.xla.source import Source
@@ -49,14 +49,17 @@ class _Marker:
         self.findings.has_inner_markers |= self._on_cpu and body > 0
         source, graph = self._source, Graph(self._computations, computation)
         owners = Owners(graph, source)
-        order = [each for each in self._schedules[computation] if each in graph.kernels]
-        inner = {each: dict(self._bodies_called(graph, graph.kernels[each])) for each in order}
+        schedule = self._schedules[computation]
+        inner = {each: dict(self._bodies_called(graph, ops)) for each, ops in graph.kernels.items()}
         apart = {each for called in inner.values() for each in called.values()}
         bodies = self._bodies_run_by(graph, body, apart)
         groups = [group for group, within in enumerate(source.body_of_group) if within in bodies]
         indices = {group: index for index, group in enumerate(groups)}
 
         ops = self._ops_of(graph, owners, indices)
+        if self._on_cpu:
+            schedule[:] = regrouping.in_source_order(self._computations[computation], schedule, ops)
+        order = [each for each in schedule if each in graph.kernels]
         plan = kernels.plan(
             [source.groups[group] for group in groups],
             [Kernel(ops[each], has_markers=bool(inner[each])) for each in order],
@@ -74,7 +77,7 @@ class _Marker:
         custom_calls.insert(
             self._module,
             self._computations[computation],
-            self._schedules[computation],
+            schedule,
             dict(zip([*order, None], stamps, strict=True)),
             custom_calls.ThreadId(self._number, is_parameter=source.has_thread_id and not body),
         )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from contextlib import ExitStack
+from time import monotonic
 from typing import Any
 
 from layerclock._frameworks.keras import lifecycle_hooks, step_functions
@@ -20,6 +21,7 @@ from layerclock._frameworks.tensorflow.hooks.transitions import call_inside
 from layerclock._frameworks.tensorflow.session import sessions
 from layerclock._model.records import Mode
 from layerclock._runtime import sampling
+from layerclock._runtime.chores import chores
 from layerclock._runtime.scopes import Kind, Scope
 
 
@@ -45,7 +47,8 @@ def _run(model: weakref.ref[Any], mode: Mode, original: Function, /, *args: Any)
         finally:
             tracker.group = outer
             session.activities.resume(activity)
-        tracker.collect_if_between_steps()
+        if monotonic() >= chores.due:  # such steps write too few records to ask more often
+            tracker.collect_if_between_steps()
         return result
 
     batch = session.batches.get(mode)

@@ -29,6 +29,7 @@ from layerclock._frameworks.tensorflow.markers.insertion import Machine, insert_
 from layerclock._frameworks.tensorflow.markers.library import FunctionLibrary
 from layerclock._frameworks.tensorflow.markers.names import in_original_names
 from layerclock._frameworks.tensorflow.markers.traced_functions import (
+    NO_CALL,
     MarkedFunction,
     TracedFunction,
 )
@@ -96,12 +97,16 @@ def _call_as_step(call: _Call) -> Any:
 
 
 def _call(call: _Call, stack: Stack) -> Any:
-    original, function, tensors, *_ = call
-    untimed = {session for scope in stack for session in scope.untimed}
-    marked = _marked_for(call, stack, untimed)
+    original, function, tensors, traced, tracker = call
+    last_stack, marked, off = traced.last_call
+    if stack is not last_stack:
+        untimed = {session for scope in stack for session in scope.untimed}
+        marked = _marked_for(call, stack, untimed)
+        off = marked is not None and untimed.issuperset(marked.sessions)
+        if marked and stack and not tracker.sees_gpus:  # there it also depends on the arguments
+            traced.last_call = stack, marked, off
     if marked is None or not marked.functions:
         return original(function, *tensors)
-    off = untimed.issuperset(marked.sessions)
     if marked.one_at_a_time is None:
         return _run(call, stack, marked, off)
     outputs: list[Any] = []
@@ -137,6 +142,7 @@ def _run(call: _Call, stack: Stack, marked: MarkedFunction, off: bool) -> Any:
     else:
         marked.has_run = True
         if marked.programs and marked.reviewed != compiler_hook.compilations:
+            traced.last_call = NO_CALL
             fusing.review(marked, traced)
         tracker.collect_if_between_steps()
         return outputs
@@ -144,6 +150,7 @@ def _run(call: _Call, stack: Stack, marked: MarkedFunction, off: bool) -> Any:
     # Nothing has run yet. If the original fails too, the fault is the user's, and so is the error.
     outputs = original(function, *tensors)
     if marked.programs and not lost_batch:
+        traced.last_call = NO_CALL
         fusing.keep_apart(marked, traced, refusal)
     else:
         _give_up(marked, refusal, _BATCH_LOST if lost_batch else _NO_EFFECT)

@@ -20,7 +20,7 @@ from layerclock._frameworks.tensorflow.session import TensorFlowSession, session
 from layerclock._locks import new_lock
 from layerclock._model.records import Signal
 from layerclock._runtime.registry import guarded
-from layerclock._runtime.scopes import Kind
+from layerclock._runtime.scopes import Kind, Stack
 from layerclock._runtime.session import Replica
 
 
@@ -34,6 +34,9 @@ class MarkedFunction:
     programs: Sequence[Program] = ()  # those in it that get their markers after fusion
     reviewed: int = -1  # how many compilations there had been when those were last looked at
     one_at_a_time: Any = None  # a lock, if its markers cannot tell two threads' runs apart
+
+
+NO_CALL: tuple[Stack | None, MarkedFunction | None, bool] = None, None, False
 
 
 class TracedFunction:
@@ -64,13 +67,14 @@ class TracedFunction:
             if is_copied(tensor.dtype, size_of(tensor))
         ]
         self.copies: dict[Hashable, MarkedFunction] = {}
+        self.last_call = NO_CALL  # its stack, the copy for that, and whether its markers were off
         self.must_stay_apart = False  # markers after fusion have turned out not to do
         self.called: tuple[TensorFlowSession, ...] = ()
         self.started: tuple[TensorFlowSession, ...] = ()  # of those, with a forward pass in it
         self.checked = -1  # the `changes` of the registry when `called` was worked out
 
     def find_sessions(self) -> None:
-        self.checked = sessions.changes
+        self.checked, self.last_call = sessions.changes, NO_CALL
         self.called, self.started = _holding(self._called), _holding(self._started)
         for session in self.called:
             session.traced_functions.add(self)
@@ -84,7 +88,7 @@ class TracedFunction:
         """Free the copies that were marked for it."""
         copies, self.called, self.started = list(self.copies.items()), (), ()
         self.copies = {key: marked for key, marked in copies if session not in marked.sessions}
-        self.checked, self.must_stay_apart = -1, False
+        self.checked, self.last_call, self.must_stay_apart = -1, NO_CALL, False
 
 
 def _holding(references: Sequence[Any]) -> tuple[TensorFlowSession, ...]:
