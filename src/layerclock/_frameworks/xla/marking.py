@@ -57,11 +57,15 @@ class _Marker:
         indices = {group: index for index, group in enumerate(groups)}
 
         ops = self._ops_of(graph, owners, indices)
+        own_groups, proto = (
+            [source.groups[each] for each in groups],
+            self._computations[computation],
+        )
         if self._on_cpu:
-            schedule[:] = regrouping.in_source_order(self._computations[computation], schedule, ops)
+            schedule[:] = regrouping.in_source_order(proto, schedule, ops, own_groups)
         order = [each for each in schedule if each in graph.kernels]
         plan = kernels.plan(
-            [source.groups[group] for group in groups],
+            own_groups,
             [Kernel(ops[each], has_markers=bool(inner[each])) for each in order],
             source.bodies[body].outside,
         )
@@ -76,7 +80,7 @@ class _Marker:
         stamps = [list(chain(*each.values())) for each in plan.markers]
         custom_calls.insert(
             self._module,
-            self._computations[computation],
+            proto,
             schedule,
             dict(zip([*order, None], stamps, strict=True)),
             custom_calls.ThreadId(self._number, is_parameter=source.has_thread_id and not body),

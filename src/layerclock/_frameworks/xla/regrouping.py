@@ -11,10 +11,10 @@ import heapq
 import math
 import re
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
-from layerclock._runtime.kernels import Op
+from layerclock._runtime.kernels import Group, Op
 
 _MAY_HAVE_EFFECTS = re.compile(
     "rng|all-|reduce-scatter|collective|feed|send|recv|while|conditional|^call"
@@ -22,9 +22,14 @@ _MAY_HAVE_EFFECTS = re.compile(
 
 
 def in_source_order(
-    computation: Any, schedule: Sequence[int], ops: Mapping[int, Sequence[Op]]
+    computation: Any,
+    schedule: Sequence[int],
+    ops: Mapping[int, Sequence[Op]],
+    groups: Sequence[Group],
 ) -> list[int]:
     """As far as operands allow. Whatever may have an effect keeps its order."""
+    payers = [[at.attribution.payer for at in group.positions.values()] for group in groups]
+    places = list(accumulate((a != b for a, b in pairwise(payers)), initial=0))
     instructions = {each.id: each for each in computation.instructions}
     needs = {x.id: {*x.operand_ids, *x.control_predecessor_ids} for x in instructions.values()}
     for earlier, later in pairwise(x for x in schedule if _may_have_effect(instructions[x])):
@@ -36,8 +41,10 @@ def in_source_order(
 
     ranks: dict[int, float] = {}
     for each in reversed(schedule):
-        ranks[each] = min([_group_of(ops.get(each, ())), *map(ranks.__getitem__, followers[each])])
-    entries = {each: (ranks[each], place, each) for place, each in enumerate(schedule)}
+        ranks[each] = min(
+            [_rank_of(ops.get(each, ()), places), *map(ranks.__getitem__, followers[each])]
+        )
+    entries = {each: (ranks[each], index, each) for index, each in enumerate(schedule)}
     ready, order = sorted(entries[each] for each in schedule if not needs[each]), []
     while ready:
         order.append(done := heapq.heappop(ready)[-1])
@@ -48,9 +55,11 @@ def in_source_order(
     return order
 
 
-def _group_of(ops: Sequence[Op]) -> float:
-    owned = [(op.flops, op.bytes, op.group) for op in ops if op.group is not None]
-    return max(owned)[-1] if owned else math.inf
+def _rank_of(ops: Sequence[Op], places: Sequence[int]) -> float:
+    """That of its main payer. A shared kernel needs a marker anyway, so it comes after the rest."""
+    owned = [(op.flops, op.bytes, places[op.group]) for op in ops if op.group is not None]
+    is_shared = len({place for *_, place in owned}) > 1
+    return max(owned)[-1] + is_shared / 2 if owned else math.inf
 
 
 def _may_have_effect(instruction: Any) -> bool:
