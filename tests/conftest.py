@@ -51,6 +51,11 @@ if HAS_TENSORFLOW:
     gc.freeze()  # so that each collection need not walk all of TensorFlow's modules
 
 
+def pytest_collection_modifyitems(items):
+    """One test takes minutes. Started late, it would leave the other worker idle."""
+    items.sort(key=lambda item: item.name != "test_on_a_fake_gpu[tensorflow]")
+
+
 def pytest_pyfunc_call(pyfuncitem):
     """Run a test marked `gpu` in a process of its own, which sees the GPUs."""
     if not (_HIDES_GPUS and pyfuncitem.get_closest_marker("gpu")):

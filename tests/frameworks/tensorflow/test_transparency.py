@@ -8,6 +8,7 @@ from keras import layers
 from support import COMPILE, X, Y, assert_timed, same_as_twin
 
 import layerclock
+from layerclock._frameworks.tensorflow.op import compiler_hook
 
 TOKENS = np.array([[3, 5, 2, 0, 0], [7, 1, 0, 0, 0], [4, 4, 9, 8, 6], [1, 2, 3, 4, 0]] * 2, "int32")
 
@@ -216,8 +217,10 @@ def test_trains_like_its_twin(case, execution):
         prepare(model)
         return [model.train_on_batch(x, y) for _ in range(3)], model.get_weights()
 
-    (model,) = same_as_twin(run, exact=execution == "eager")
+    is_fused = execution == "xla" and compiler_hook.is_available()
+    (model,) = same_as_twin(run, exact=execution == "eager" or is_fused)
     profile = layerclock.report(model)
+    assert profile.fused or not is_fused
     assert_timed(profile, "body")
     assert profile.step.count == 2
     if case is not compiled_layer:
