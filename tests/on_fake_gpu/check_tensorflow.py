@@ -379,6 +379,25 @@ def test_each_replica_has_its_own_gpu(execution):
     assert list(map(milliseconds, replicas)) == [PRODUCTS] * 2
 
 
+def test_each_replica_runs_a_fused_program_of_its_own():
+    strategy = tf.distribute.MirroredStrategy(cross_device_ops=tf.distribute.ReductionToOneDevice())
+    with strategy.scope():
+        model = layerclock.instrument(dense_model("graph"))
+
+    @tf.function(jit_compile=True)
+    def gradients(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(x) ** 2)
+        return tape.gradient(loss, model.trainable_weights)
+
+    step = tf.function(lambda: strategy.run(gradients, [tf.constant(X)]))
+    for _ in range(3):
+        step()
+    replicas = layerclock.report(model).replicas
+    assert [(x.device, x.fused, steps(x)) for x in replicas] == [("GPU:0", 1, 3), ("GPU:1", 1, 3)]
+    assert list(map(milliseconds, replicas)) == [PRODUCTS] * 2
+
+
 @pytest.mark.parametrize("call", ["cuEventRecord", "cuEventQuery", "cuEventElapsedTime"])
 def test_a_driver_error_costs_one_step(execution, call):
     model = layerclock.instrument(dense_model(execution))

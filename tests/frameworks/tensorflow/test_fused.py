@@ -147,6 +147,17 @@ def test_loops_and_branches_get_markers_of_their_own():
 
 
 @needs_hook
+def test_a_loop_that_has_lost_its_name_is_not_timed_as_a_whole(monkeypatch):
+    monkeypatch.setattr(marking._Marker, "_bodies_called", lambda *_: [])
+    model, x, _ = looping()
+    step = as_step(layerclock.instrument(model), "xla")
+    for _ in range(3):
+        step(x)
+    profile = layerclock.report(model)
+    assert (profile.fused, profile["inner"].calls) == (False, 3)
+
+
+@needs_hook
 def test_of_two_threads_in_a_program_with_a_marked_loop_one_runs_untimed():
     model, x, _ = looping()
     step = as_step(layerclock.instrument(model), "xla")

@@ -16,7 +16,7 @@ from layerclock._runtime.kernels import Kernel, Op
 
 _LARGE = 2**16  # bytes
 _EARLY_START = "under XLA, filling its scratch tensors may be charged to earlier rows"
-_FUSED_LOOP = "runs in a loop that XLA has made one kernel, which counts as one call"
+_FUSED_LOOP = "runs in a loop or branch that XLA has made one kernel, and counts as one call"
 
 
 @dataclass
@@ -57,10 +57,7 @@ class _Marker:
         indices = {group: index for index, group in enumerate(groups)}
 
         ops = self._ops_of(graph, owners, indices)
-        own_groups, proto = (
-            [source.groups[each] for each in groups],
-            self._computations[computation],
-        )
+        own_groups, proto = [source.groups[x] for x in groups], self._computations[computation]
         if self._on_cpu:
             schedule[:] = regrouping.in_source_order(proto, schedule, ops, own_groups)
         order = [each for each in schedule if each in graph.kernels]
@@ -71,6 +68,8 @@ class _Marker:
         )
         own = (number for number, op in enumerate(source.ops) if op.group in indices)
         self.findings.hides_layers |= plan.hides_products or owners.has_lost(own)
+        unmarked = (graph.kernels[each] for each in order if not inner[each])
+        self.findings.hides_layers |= any(self._calls_layers(graph, x, bodies) for x in unmarked)
         self.findings.mixes_steps |= plan.mixes_steps
         self._note_early_starters(graph, owners)
         for called in inner.values():
@@ -97,6 +96,13 @@ class _Marker:
             if body is not None:
                 yield callee, body
 
+    def _calls_layers(self, graph: Graph, ops: Sequence[Node], bodies: set[int]) -> bool:
+        """Whether a loop or branch, which may have lost its name, runs a body besides `bodies`."""
+        loops = (node.instruction for node in ops if node.opcode in CONTROL_FLOW)
+        callees = (callee for each in loops for callee in each.called_computation_ids)
+        labels = (op for callee in callees for op in graph.labels_in(callee))
+        return any(next(self._source.bodies_around(op)) not in bodies for op in labels)
+
     def _bodies_run_by(self, graph: Graph, body: int, apart: set[int]) -> set[int]:
         """`body`, and those within it that XLA has unrolled, inlined or made into one kernel."""
         source, bodies = self._source, {body}
@@ -104,7 +110,7 @@ class _Marker:
             around = list(source.bodies_around(op))
             if body in around and apart.isdisjoint(around):
                 bodies.update(around[: around.index(body)])
-        loops = {node.label for node in graph.fused_loops if node.opcode == "while"}
+        loops = {node.label for node in graph.fused_loops}
         for each in bodies - {body}:
             if source.bodies[each].caller in loops:
                 self._note_fused_loop(each)
@@ -146,9 +152,8 @@ class _Marker:
             for op in ops:
                 share = sources[op].elements / whole if 0 < whole < float("inf") else 1 / len(ops)
                 yield Op(indices.get(sources[op].group), size * share, flops * share)
-                for each in (
-                    owners.absorbed_by(op) if node.opcode == "custom-call" and flops else ()
-                ):
+                is_library = node.is_product and node.opcode == "custom-call"
+                for each in owners.absorbed_by(op) if is_library else ():
                     yield Op(indices.get(sources[each].group), size * share / 2)
 
         homes: dict[Hashable, int] = {}
