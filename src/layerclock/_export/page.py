@@ -12,7 +12,7 @@ from layerclock._export import page_run
 from layerclock._export.tables import prose, straggler
 from layerclock._export.tables.lines import Cell, Line, cells_of, line_of
 from layerclock._export.tables.verdict import verdict
-from layerclock._export.text import dimensions, duration, html_text, percent, unit_for
+from layerclock._export.text import ESTIMATE, dimensions, duration, html_text, percent, unit_for
 from layerclock._export.trace import extent, steps_of
 from layerclock._model.profile import Profile, Row
 from layerclock._model.records import PASSES
@@ -67,7 +67,8 @@ def _phases(profile: Profile) -> Iterator[str]:
         yield f'<i class="{phase}" style="width:{cost.weight / total:.3%}" title="{phase}"></i>'
     yield '</div><ul class="legend">'
     for phase, cost in costs.items():
-        amount = f"{duration(cost.median)} · {html_text(percent(share(cost.weight, profile)))}"
+        time = ESTIMATE * cost.is_estimate + duration(cost.median)
+        amount = f"{time} · {html_text(percent(share(cost.weight, profile)))}"
         yield f'<li><i class="{phase}"></i>{phase}<b>{amount}</b></li>'
     calls = prose.step_kind(profile)
     remarks = filter(
