@@ -156,6 +156,8 @@ CUresult cublasCreate_v2(CUstream** handle) { return Give(handle, new CUstream{}
 CUresult cublasSetStream_v2(CUstream* handle, CUstream stream) { return Give(handle, stream); }
 CUresult cublasSgemm_v2(CUstream* handle) { return Bind(), Multiply(*handle); }
 CUresult cublasSgemmStridedBatched(CUstream* handle) { return cublasSgemm_v2(handle); }
+CUresult cublasGemmEx(CUstream* handle) { return cublasSgemm_v2(handle); }
+CUresult cublasGemmStridedBatchedEx(CUstream* handle) { return cublasSgemm_v2(handle); }
 CUresult cublasSgemv_v2(CUstream* handle) { return cublasSgemm_v2(handle); }
 
 // NCCL, as DataParallel uses it. No stream of a group goes on until all have reached it.

@@ -255,7 +255,8 @@ def test_copies_and_exports_hold_nothing_of_layerclock(tmp_path):
     model = layerclock.instrument(nested())
     train(model)
     assert b"layerclock" not in pickle.dumps(model)
-    for other in (copy.deepcopy(model), torch.jit.trace(model, X), torch.fx.symbolic_trace(model)):
+    traced = [torch.jit.trace(model, X)] if hasattr(torch.jit, "trace") else []  # not in 2.16
+    for other in (copy.deepcopy(model), *traced, torch.fx.symbolic_trace(model)):
         assert torch.equal(other(X), model(X))
     assert torch.equal(torch.export.export(model, (X,)).module()(X), model(X))
     profile = layerclock.report(model)
