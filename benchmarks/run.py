@@ -1,4 +1,4 @@
-"""Measure overhead and attribution error, beside TensorFlow's profiler, in about 15 minutes.
+"""Measure overhead and attribution error, beside TensorFlow's profiler, in about 20 minutes.
 
 Usage: python benchmarks/run.py. Run it on a quiet machine.
 """
