@@ -23,7 +23,7 @@ class Patch:
         self._undo, self._owner, self._name = undo, owner, name
         self.original: Function = vars(owner)[name]
         self._stand_in: Function | None = None
-        self.is_undone = False
+        self._is_undone = False
 
     def apply(self, stand_in: Function) -> None:
         self._stand_in = stand_in
@@ -40,10 +40,10 @@ class Patch:
 
         Else calls would count twice after the next `instrument`.
         """
-        return self.is_undone and not self.is_outermost
+        return self._is_undone and not self.is_outermost
 
     def _restore(self) -> None:
-        self.is_undone = True
+        self._is_undone = True
         if self.is_outermost:
             setattr(self._owner, self._name, self.original)
 
@@ -57,7 +57,7 @@ def wrap(original: Function, hook: Function, patch: Patch | None = None) -> Func
 
     @functools.wraps(original, updated=["__dict__"] if inspect.isfunction(original) else [])
     def hooked(*args: Any, **kwargs: Any) -> Any:
-        if patch and patch.is_undone and patch.is_buried:  # the first test saves a call
+        if patch and patch.is_buried:
             return original(*args, **kwargs)
         return hook(original, *args, **kwargs)
 

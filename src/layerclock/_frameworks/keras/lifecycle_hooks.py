@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from contextlib import ExitStack
-from itertools import product
 from time import perf_counter
 from typing import Any
 
@@ -28,10 +27,11 @@ def install(undo: ExitStack, library: KerasLibrary, sessions: Sessions) -> None:
         "on_test_begin": _begin_validation,
         "on_test_end": _end_validation,
     }
+    for mode in MODES:
+        hooks[f"on_{mode}_batch_begin"] = functools.partial(_begin_batch, mode)
+        hooks[f"on_{mode}_batch_end"] = functools.partial(_end_batch, mode)
     for event, hook in hooks.items():
         _hook_event(Patch(undo, owner, event), sessions, hook)
-    for mode, edge in product(MODES, ("begin", "end")):
-        _hook_batches(Patch(undo, owner, f"on_{mode}_batch_{edge}"), sessions, mode, edge == "end")
 
 
 def follow_loop(
@@ -77,46 +77,20 @@ def _hook_event(event: Patch, sessions: Sessions, hook: Function) -> None:
         if (session := sessions.get(id(callbacks.model))) is None or event.is_buried:
             return original(callbacks, *args, **kwargs)
 
-        return hook(session, lambda: _send(session, original, callbacks, args, kwargs))
+        def send() -> float:
+            start, nested = perf_counter(), session.in_callbacks
+            outer = session.activities.begin("callbacks")
+            try:
+                session.in_callbacks = True
+                original(callbacks, *args, **kwargs)
+            finally:
+                session.in_callbacks = nested
+                session.activities.resume(outer)
+            return perf_counter() - start
+
+        return hook(session, send)
 
     event.apply(dispatch)
-
-
-def _hook_batches(event: Patch, sessions: Sessions, mode: Mode, is_end: bool) -> None:
-    """Every step runs it twice, with cold caches, where each further call costs microseconds."""
-    original = event.original
-
-    @functools.wraps(original)
-    def dispatch(callbacks: Any, /, *args: Any, **kwargs: Any) -> Any:
-        session = sessions.get(id(callbacks.model))
-        if session is None or (event.is_undone and event.is_buried):
-            return original(callbacks, *args, **kwargs)
-        if is_end:
-            begun, seconds, in_fit = session.batches.pop(mode, (0.0, 0.0, False))
-            session.uncounted[mode] += 1
-            seconds += _send(session, original, callbacks, args, kwargs)
-            whole = perf_counter() - begun if in_fit else None
-            session.journal.batches.add((mode, seconds / session.steps_per_execution, whole))
-        else:
-            begun, seconds = perf_counter(), _send(session, original, callbacks, args, kwargs)
-            in_fit = session.fitting if mode == "train" else mode == "test" and session.validating
-            session.batches[mode] = begun, seconds, in_fit
-        return None
-
-    event.apply(dispatch)
-
-
-def _send(session: KerasSession, event: Function, callbacks: Any, args: Any, kwargs: Any) -> float:
-    """Run the callbacks, and return their seconds."""
-    start, nested = perf_counter(), session.in_callbacks
-    outer = session.activities.begin("callbacks")
-    try:
-        session.in_callbacks = True
-        event(callbacks, *args, **kwargs)
-    finally:
-        session.in_callbacks = nested
-        session.activities.resume(outer)
-    return perf_counter() - start
 
 
 def _begin_epoch(session: KerasSession, send: Function) -> None:
@@ -147,3 +121,18 @@ def _end_validation(session: KerasSession, send: Function) -> None:
     send()
     session.journal.lifecycle.end("valid")
     session.validating = False
+
+
+def _begin_batch(mode: Mode, session: KerasSession, send: Function) -> None:
+    start, seconds = perf_counter(), send()
+    in_fit = session.fitting if mode == "train" else mode == "test" and session.validating
+    session.batches[mode] = (start, seconds, in_fit)
+
+
+def _end_batch(mode: Mode, session: KerasSession, send: Function) -> None:
+    begun, seconds, in_fit = session.batches.pop(mode, (0.0, 0.0, False))
+    session.uncounted[mode] += 1
+    callback_seconds = (seconds + send()) / session.steps_per_execution
+    session.journal.batches.add(
+        (mode, callback_seconds, perf_counter() - begun if in_fit else None)
+    )

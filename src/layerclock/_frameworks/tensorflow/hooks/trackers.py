@@ -206,7 +206,7 @@ def eager_tracker() -> EagerTracker:
 
 def current_tracker() -> Tracker:
     if private_tf.executing_eagerly():
-        return _thread.tracker or eager_tracker()
+        return eager_tracker()
     graph = private_tf.default_graph()
     labels = Labels.by_graph.get(graph) or Labels.by_graph.setdefault(graph, Labels())
     thread = threading.get_ident()
