@@ -31,6 +31,10 @@ class Group(NamedTuple):
     positions: Positions
     entered: Scope | None = None  # the scope that starts here
 
+    @property
+    def payers(self) -> tuple[tuple[Replica, Payer], ...]:
+        return tuple((replica, at.attribution.payer) for replica, at in self.positions.items())
+
 
 class Op(NamedTuple):
     group: int | None  # None if it has no sure owner

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from layerclock._frameworks.xla import hlo
-from layerclock._frameworks.xla.graph import NO_KERNEL
+from layerclock._frameworks.xla.graph import CONTROL_FLOW, NO_KERNEL
 
 MARK, THREAD_ID = "layerclock_mark", "layerclock_thread_id"
 
@@ -99,7 +99,7 @@ class _Editor:
         for each in map(self._instructions.__getitem__, members):
             arrays = [array for operand in each.operand_ids for array in self._arrays_in(operand)]
             ready = [array for array in arrays if array not in inside]
-            if each.opcode in ("while", "conditional", "call"):  # it need not touch them all
+            if each.opcode in (*CONTROL_FLOW, "call"):  # it need not touch them all
                 yield from ready
             elif held.isdisjoint(each.operand_ids):
                 if each.opcode in NO_KERNEL or not ready:
@@ -112,7 +112,7 @@ class _Editor:
         awaited: set[int] = set()
         for each in map(self._instructions.__getitem__, reversed(members)):
             is_kernel = each.opcode not in NO_KERNEL
-            if each.opcode not in ("while", "conditional") and (is_kernel or each.id in awaited):
+            if each.opcode not in CONTROL_FLOW and (is_kernel or each.id in awaited):
                 awaited.update(each.operand_ids)
         return [x for x in members if x not in awaited and self._opcode(x) not in NO_KERNEL]
 

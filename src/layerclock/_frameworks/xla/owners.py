@@ -138,8 +138,7 @@ class Owners:
         return min(ops) if len(set(map(self._payers_of, ops))) == 1 else None
 
     def _payers_of(self, op: int) -> Hashable:
-        positions = self._source.groups[self._source.ops[op].group].positions
-        return tuple((replica, at.attribution.payer) for replica, at in positions.items())
+        return self._source.groups[self._source.ops[op].group].payers
 
 
 def _users(node: Node) -> list[Node]:

@@ -28,8 +28,7 @@ def in_source_order(
     groups: Sequence[Group],
 ) -> list[int]:
     """As far as operands allow. Whatever may have an effect keeps its order."""
-    payers = [[at.attribution.payer for at in group.positions.values()] for group in groups]
-    places = list(accumulate((a != b for a, b in pairwise(payers)), initial=0))
+    places = list(accumulate((a.payers != b.payers for a, b in pairwise(groups)), initial=0))
     instructions = {each.id: each for each in computation.instructions}
     needs = {x.id: {*x.operand_ids, *x.control_predecessor_ids} for x in instructions.values()}
     for earlier, later in pairwise(x for x in schedule if _may_have_effect(instructions[x])):
