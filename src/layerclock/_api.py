@@ -10,10 +10,12 @@ from typing import Any, TypeAlias, TypeVar
 
 from layerclock import _core
 from layerclock._analysis import comparing, merging
+from layerclock._errors import optional_import
 from layerclock._export import rank_files
 from layerclock._export.loading import load
 from layerclock._frameworks import autosave
 from layerclock._frameworks.dispatch import KERAS, TENSORFLOW, active_frameworks, framework_for
+from layerclock._frameworks.versions import keras_backend
 from layerclock._frameworks.watch import Watch
 from layerclock._model.comparison import Comparison
 from layerclock._model.profile import Profile
@@ -228,9 +230,10 @@ mark.autograph_info__ = None  # type: ignore[attr-defined]  # so that AutoGraph 
 
 def callback_class() -> Any:
     """Keras 3's kind of callback, which tf_keras takes too."""
-    TENSORFLOW.load()
-    if "tf_keras" not in sys.modules:
-        KERAS.load()
+    if "tf_keras" in sys.modules:
+        TENSORFLOW.load()
+    else:
+        KERAS[keras_backend(optional_import("keras", "layerclock.Callback"))].load()
     from layerclock._frameworks.keras.callback import Callback
 
     return Callback

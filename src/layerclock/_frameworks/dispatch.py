@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from layerclock._errors import unsupported_versions
 from layerclock._frameworks import versions
@@ -23,6 +23,14 @@ class Entry(NamedTuple):
     name: str  # in the message for a release that cannot be hooked
     script_hooks: Mapping[str, Function] = {}  # for `layerclock run`, by the library to wait for
     diagnosed_as: str | None = None  # its name in `layerclock doctor`, if it has a self-test
+    backend: str | None = None  # the one that Keras must run on
+
+    def has(self, kind: type) -> bool:
+        """Whether this is a class of its models."""
+        library: Any = sys.modules.get(self.library)
+        if not issubclass(kind, getattr(library, self.model_class, ())):
+            return False
+        return self.backend is None or self.backend == versions.keras_backend(library)
 
     @property
     def module(self) -> str:
@@ -46,7 +54,13 @@ _TORCH_SCRIPTS: dict[str, Function] = {
 }
 _BOTH = "TensorFlow and Keras"
 
-KERAS = Entry("keras", "Layer", "tensorflow", versions.check_keras_3, _BOTH, _KERAS_SCRIPTS)
+KERAS = {
+    backend: Entry("keras", "Layer", backend, versions.check_keras_3, name, hooks, backend=backend)
+    for backend, name, hooks in (
+        ("tensorflow", _BOTH, _KERAS_SCRIPTS),
+        ("torch", "PyTorch and Keras", {}),
+    )
+}
 PYTORCH = Entry(
     "torch.nn", "Module", "torch", versions.check_torch, "PyTorch", _TORCH_SCRIPTS, "PyTorch"
 )
@@ -55,13 +69,16 @@ TENSORFLOW = Entry(
     "tensorflow", "Module", "tensorflow", versions.check_tensorflow, _BOTH, {}, "TensorFlow"
 )
 # The first that fits is taken. On another backend, a Keras layer is a PyTorch module too.
-FRAMEWORKS = (KERAS, PYTORCH, FASTAI, TENSORFLOW)
+FRAMEWORKS = (*KERAS.values(), PYTORCH, FASTAI, TENSORFLOW)
+
+
+def entry_for(kind: type) -> Entry | None:
+    return next((entry for entry in FRAMEWORKS if entry.has(kind)), None)
 
 
 def framework_for(model: object) -> Framework:
-    for entry in FRAMEWORKS:
-        if isinstance(model, getattr(sys.modules.get(entry.library), entry.model_class, ())):
-            return entry.load()
+    if entry := entry_for(type(model)):
+        return entry.load()
     given = (
         f"the class {model.__name__}, not an instance of it"
         if isinstance(model, type)

@@ -69,6 +69,9 @@ def check_concrete() -> None:
             )
 
 
+_BACKEND_CHECKS = {"tensorflow": check_tensorflow, "torch": check_torch}
+
+
 def keras_complaint(library: Any) -> str | None:
     """Why the models of `keras` or `tf_keras` cannot be timed, if they cannot."""
     if library.__name__ == "tf_keras":
@@ -78,18 +81,23 @@ def keras_complaint(library: Any) -> str | None:
             f"layerclock supports Keras {dotted(OLDEST_KERAS)} to {dotted(NEWEST_KERAS)}, and this "
             f"is {library.__version__}. Run: pip install 'keras>={dotted(OLDEST_KERAS)}'"
         )
-    if (backend := library.backend.backend()) != "tensorflow":
+    if (backend := library.backend.backend()) not in _BACKEND_CHECKS:
         return (
-            f"layerclock times Keras on TensorFlow, and this Keras runs on {backend!r}. "
-            "Set KERAS_BACKEND=tensorflow before importing Keras."
+            f"layerclock times Keras on TensorFlow, JAX and PyTorch, and this Keras runs on "
+            f"{backend!r}. Set KERAS_BACKEND to one of those before importing Keras."
         )
     return None
 
 
-def check_keras(library: Any) -> None:
+def keras_backend(library: Any) -> str:
+    """Raise if its models cannot be timed."""
     if complaint := keras_complaint(library):
         raise LayerclockError(complaint)
-    check_tensorflow()
+    return "tensorflow" if library.__name__ == "tf_keras" else str(library.backend.backend())
+
+
+def check_keras(library: Any) -> None:
+    _BACKEND_CHECKS[keras_backend(library)]()
 
 
 def check_keras_3() -> None:

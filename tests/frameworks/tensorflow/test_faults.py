@@ -89,8 +89,8 @@ def test_an_accelerator_without_cuda_is_refused_before_training(monkeypatch, dev
 
 def test_another_backend_is_refused(monkeypatch):
     model = nested_model()
-    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
-    with pytest.raises(LayerclockError, match="KERAS_BACKEND=tensorflow"):
+    monkeypatch.setattr(keras.backend, "backend", lambda: "numpy")
+    with pytest.raises(LayerclockError, match="Set KERAS_BACKEND to one of"):
         layerclock.instrument(model)
 
 
