@@ -22,6 +22,14 @@ class Settings:
     input_gradient: bool
 
 
+def ballast_bytes(input_bytes: int) -> int:
+    """How much to read before each pass, which pushes a layer's tensors out of the caches.
+
+    In a model, other layers do that. Larger tensors have larger neighbours.
+    """
+    return min(64 * input_bytes, 2**25)
+
+
 class Bench(Protocol):
     """A layer that has been compiled and has run once."""
 

@@ -14,7 +14,7 @@ from support import COMPILE, X, Y, fit, nested_model, same_as_twin, steps
 import layerclock
 from layerclock import LayerclockError, UnknownNameError, _core
 from layerclock._analysis.collector import collector
-from layerclock._frameworks.keras import private_keras
+from layerclock._frameworks.tensorflow import private_keras
 from layerclock._frameworks.tensorflow.markers import edges, function_calls, preflight
 from layerclock._frameworks.tensorflow.op import compiler_hook
 from layerclock._runtime import tracker

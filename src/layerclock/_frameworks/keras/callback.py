@@ -50,7 +50,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self._watch = Watch(Selection.parse(every, depth, only, fused))
         self._scalars = None if log_dir is None else EpochScalars(log_dir)
         self._mode: Mode | None = None  # of the loop that it was passed to
-        self._steps_done = self._batch = 0
+        self._steps_done = dict.fromkeys(MODES, 0)  # the session's count
         self._steps_per_call = 1
 
     # What tf_keras asks of a callback.
@@ -80,11 +80,13 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _begin(self, mode: Mode, logs: Any = None) -> None:
         self._watch.forget()
-        self._mode, self._steps_done = mode, 0
+        self._mode = mode
         if self._scalars:
             self._scalars.begin(framework_for(self.model).open_summaries)
         self._watch.start(self.model)  # any refusal comes now, not hours into the run
         self._steps_per_call = libraries.steps_per_execution(self.model)
+        self._steps_done = self._session().steps_done
+        self._steps_done[mode] = 0
         if self._window is None and mode == "train":
             self._session().begin_fit()
         else:
@@ -98,11 +100,11 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self._mode = None
         if self._watch.running and (session := self._session()):
             session.end_fit()
-        if self._window and self._steps_done <= self._window[0]:
+        if self._window and self._steps_done[mode] <= self._window[0]:
             log.warning(
                 "layerclock: nothing was timed: steps=%s starts after the last of %d steps.",
                 self._window,
-                self._steps_done,
+                self._steps_done[mode],
             )
         self._watch.stop()
         if self._scalars and mode != "train":
@@ -112,9 +114,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
     def _begin_batch(self, mode: Mode, batch: int, logs: Any = None) -> None:
         if mode != self._mode or self._window is None:
             return
-        self._batch = batch
-        start, stop = self._window
-        is_inside = start < self._steps_done + self._steps_per_call and self._steps_done < stop
+        (start, stop), done = self._window, self._steps_done[mode]
+        is_inside = start < done + self._steps_per_call and done < stop
         if self._watch.running and not is_inside:
             self._watch.keep_profile()
             self._watch.pause()
@@ -122,12 +123,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             session.start_window(is_fit=mode == "train")
             self._watch.pause(False)
 
-    def _end_batch(self, mode: Mode, batch: int, logs: Any = None) -> None:
-        if mode == self._mode and self._window is not None:
-            self._steps_done += batch - self._batch + 1
-
     on_train_begin = partialmethod(_begin, "train")
     on_predict_begin = partialmethod(_begin, "predict")
     on_train_end, on_test_end, on_predict_end = _for_each_mode(_end)
+    # With a method for the end of a batch, Keras would wait for the device after every step.
     on_train_batch_begin, on_test_batch_begin, on_predict_batch_begin = _for_each_mode(_begin_batch)
-    on_train_batch_end, on_test_batch_end, on_predict_batch_end = _for_each_mode(_end_batch)

@@ -10,7 +10,7 @@ from numbers import Number
 from typing import Any, Protocol
 
 from layerclock._frameworks.patching import Function, defining_class
-from layerclock._frameworks.versions import keras_complaint
+from layerclock._frameworks.versions import keras_backend, keras_complaint
 from layerclock._model.records import Phase
 
 
@@ -33,9 +33,6 @@ class KerasLibrary(Protocol):
 
     def hook_layer_calls(self, undo: ExitStack, hook: Function) -> None:
         """`hook(original, layer, ...)` calls a layer, or an operation of a functional model."""
-
-    def hook_single_steps(self, undo: ExitStack, hook: Function) -> None:
-        """`hook(weak reference to the model, step, batch)` runs one step on one batch."""
 
     def phase_methods(self) -> dict[Phase, list[tuple[type, str]]]:
         """The methods of Keras's own that carry out each phase. Overrides run inside them."""
@@ -63,6 +60,10 @@ class KerasLibrary(Protocol):
     def is_symbolic(self, args: Any, kwargs: Any) -> bool:
         """Whether a call only adds to a functional model."""
 
+    def model_of(self, callbacks: Any) -> Any:
+        """That of a `CallbackList`, with no effect on it."""
+        return callbacks.model
+
     def is_validating(self, model: Any) -> bool:
         """Whether an `evaluate` is the one that `fit` runs after an epoch."""
 
@@ -83,7 +84,7 @@ class KerasLibrary(Protocol):
     # Running a layer apart from its training
 
     def state_of(self, holder: Any) -> list[Any]:
-        """The `tf.Variable`s of anything of this library's that has some."""
+        """The variables of anything of this library's that has some."""
 
     def global_state(self) -> list[Any]:
         """The holders of the random state that belongs to no layer."""
@@ -108,13 +109,16 @@ class KerasLibrary(Protocol):
 class _Libraries(list[KerasLibrary]):
     """Those that the user has imported, and that can be timed."""
 
-    def refresh(self, modules: Mapping[str, str]) -> None:
-        """`modules` names, for each library that a backend supports, the module with `LIBRARY`."""
+    def refresh(self, backend: str, modules: Mapping[str, str]) -> None:
+        """`modules` names, for each library that `backend` supports, the module with `LIBRARY`."""
         for name, module in modules.items():
             loaded = sys.modules.get(name)
             is_new = hasattr(loaded, "Model") and all(each.module is not loaded for each in self)
-            if is_new and keras_complaint(loaded) is None:
+            if is_new and keras_complaint(loaded) is None and keras_backend(loaded) == backend:
                 self.append(importlib.import_module(module).LIBRARY)
+
+    def on(self, backend: str) -> list[KerasLibrary]:
+        return [library for library in self if keras_backend(library.module) == backend]
 
     def of(self, layer: Any) -> KerasLibrary | None:
         for library in self:

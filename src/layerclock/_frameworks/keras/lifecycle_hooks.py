@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from layerclock._frameworks.keras.library import KerasLibrary, leaves_of
-from layerclock._frameworks.keras.session import KerasSession, Sessions
+from layerclock._frameworks.keras.session import Batch, KerasSession, Sessions
 from layerclock._frameworks.patching import Function, Patch, patch
 from layerclock._model.activity import IDLE
 from layerclock._model.records import MODES, Mode
@@ -31,7 +31,7 @@ def install(undo: ExitStack, library: KerasLibrary, sessions: Sessions) -> None:
         hooks[f"on_{mode}_batch_begin"] = functools.partial(_begin_batch, mode)
         hooks[f"on_{mode}_batch_end"] = functools.partial(_end_batch, mode)
     for event, hook in hooks.items():
-        _hook_event(Patch(undo, owner, event), sessions, hook)
+        _hook_event(Patch(undo, owner, event), library, sessions, hook)
 
 
 def follow_loop(
@@ -68,13 +68,16 @@ def _count_predictions(session: KerasSession, outputs: Any) -> None:
 _count_samples = guarded(KerasSession.count_samples)
 
 
-def _hook_event(event: Patch, sessions: Sessions, hook: Function) -> None:
-    """It calls `hook(session, send)`, where `send` runs the callbacks and returns their seconds."""
+def _hook_event(event: Patch, library: KerasLibrary, sessions: Sessions, hook: Function) -> None:
+    """It calls `hook(session, send, *the event's arguments)`.
+
+    `send` runs the callbacks and returns their seconds.
+    """
     original = event.original
 
     @functools.wraps(original)
     def dispatch(callbacks: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (session := sessions.get(id(callbacks.model))) is None or event.is_buried:
+        if (session := sessions.get(id(library.model_of(callbacks)))) is None or event.is_buried:
             return original(callbacks, *args, **kwargs)
 
         def send() -> float:
@@ -88,25 +91,25 @@ def _hook_event(event: Patch, sessions: Sessions, hook: Function) -> None:
                 session.activities.resume(outer)
             return perf_counter() - start
 
-        return hook(session, send)
+        return hook(session, send, *args, **kwargs)
 
     event.apply(dispatch)
 
 
-def _begin_epoch(session: KerasSession, send: Function) -> None:
+def _begin_epoch(session: KerasSession, send: Function, *_: Any, **__: Any) -> None:
     session.journal.lifecycle.begin("epoch")
     session.epoch_callback_seconds = send()
     session.journal.lifecycle.begin("train")
 
 
-def _end_epoch(session: KerasSession, send: Function) -> None:
+def _end_epoch(session: KerasSession, send: Function, *_: Any, **__: Any) -> None:
     session.journal.lifecycle.end("train")
     _count_samples(session, "train")
     session.journal.batches.add_epoch(session.epoch_callback_seconds + send())
     session.journal.lifecycle.end("epoch")
 
 
-def _begin_validation(session: KerasSession, send: Function) -> None:
+def _begin_validation(session: KerasSession, send: Function, *_: Any, **__: Any) -> None:
     if session.fitting and not session.in_callbacks:  # a callback's own `evaluate` is its time
         session.journal.lifecycle.begin("valid")
         session.validating = True
@@ -116,21 +119,26 @@ def _begin_validation(session: KerasSession, send: Function) -> None:
     send()
 
 
-def _end_validation(session: KerasSession, send: Function) -> None:
+def _end_validation(session: KerasSession, send: Function, *_: Any, **__: Any) -> None:
     _count_samples(session, "test")
     send()
     session.journal.lifecycle.end("valid")
     session.validating = False
 
 
-def _begin_batch(mode: Mode, session: KerasSession, send: Function) -> None:
+def _begin_batch(
+    mode: Mode, session: KerasSession, send: Function, batch: int, logs: Any = None
+) -> None:
     start, seconds = perf_counter(), send()
     in_fit = session.fitting if mode == "train" else mode == "test" and session.validating
-    session.batches[mode] = (start, seconds, in_fit)
+    session.batches[mode] = Batch(batch, start, seconds, in_fit)
 
 
-def _end_batch(mode: Mode, session: KerasSession, send: Function) -> None:
-    begun, seconds, in_fit = session.batches.pop(mode, (0.0, 0.0, False))
+def _end_batch(
+    mode: Mode, session: KerasSession, send: Function, batch: int, logs: Any = None
+) -> None:
+    first, begun, seconds, in_fit = session.batches.pop(mode, Batch(batch))
+    session.steps_done[mode] += batch - first + 1 if type(batch) is type(first) is int else 1
     session.uncounted[mode] += 1
     callback_seconds = (seconds + send()) / session.steps_per_execution
     session.journal.batches.add(

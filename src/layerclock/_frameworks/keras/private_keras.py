@@ -1,9 +1,7 @@
-"""Every private name of Keras 3 that layerclock uses."""
+"""Every private name of Keras 3 that layerclock uses on any backend."""
 
 from __future__ import annotations
 
-import functools
-import weakref
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,11 +11,13 @@ from keras.src.backend.common.keras_tensor import any_symbolic_tensors
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from layerclock._frameworks.keras.library import KerasLibrary, leaves_of
-from layerclock._frameworks.patching import Function, patch, wrap
+from layerclock._frameworks.patching import Function, patch
 from layerclock._model.records import Phase
 
 
-class _Keras3(KerasLibrary):
+class Keras3(KerasLibrary):
+    """What holds on any backend. Each backend has a module with an instance, as `LIBRARY`."""
+
     module, node_type = keras, keras.Operation
 
     def hook_layer_calls(self, undo: ExitStack, hook: Function) -> None:
@@ -27,14 +27,27 @@ class _Keras3(KerasLibrary):
                 return original(operation, *args, **kwargs)
             return hook(original, operation, *args, **kwargs)
 
+        def call_statelessly(
+            original: Function,
+            layer: Any,
+            /,
+            trainable_variables: Any,
+            non_trainable_variables: Any,
+            *args: Any,
+            **kwargs: Any,
+        ) -> Any:
+            """It bypasses `__call__`. `hook` sees the inputs and outputs without the state."""
+            state, new_state = (trainable_variables, non_trainable_variables), list[Any]()
+
+            def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+                outputs, *new_state[:] = original(layer, *state, *args, **kwargs)
+                return outputs
+
+            return hook(call, layer, *args, **kwargs), *new_state
+
         patch(undo, keras.Layer, "__call__", hook)
+        patch(undo, keras.Layer, "stateless_call", call_statelessly)
         patch(undo, keras.Operation, "__call__", call_operation)
-
-    def hook_single_steps(self, undo: ExitStack, hook: Function) -> None:
-        def make_step(original: Function, model: Any, step: Function) -> Function:
-            return wrap(original(model, step), functools.partial(hook, weakref.ref(model)))
-
-        patch(undo, self.trainer, "_autoconvert_optionals", make_step)
 
     def phase_methods(self) -> dict[Phase, list[tuple[type, str]]]:
         base = self.defining("_compute_loss")
@@ -49,6 +62,10 @@ class _Keras3(KerasLibrary):
     def is_symbolic(self, args: Any, kwargs: Any) -> bool:
         return bool(any_symbolic_tensors(args, kwargs))
 
+    def model_of(self, callbacks: Any) -> Any:
+        """On JAX, its public `model` copies all the state of a `fit` back into the model."""
+        return getattr(callbacks, "_model", None)
+
     def is_validating(self, model: Any) -> bool:
         return getattr(model, "_eval_epoch_iterator", None) is not None
 
@@ -59,7 +76,9 @@ class _Keras3(KerasLibrary):
         """Keras's own steps weight the mean loss by their batch size. Another's may not."""
         steps = (model.train_step, model.test_step)
         is_own = all(each.__module__.startswith("keras.") for each in steps)
-        return float(model._loss_tracker.count.numpy()) if is_own and model._loss_tracker else 0.0
+        count = model._loss_tracker.count if is_own and model._loss_tracker else None
+        # Within an epoch on JAX, the model has handed its values over to the step function.
+        return 0.0 if count is None or count._value is None else float(count.numpy())
 
     def parts_of(self, layer: Any) -> list[Any]:
         if isinstance(layer, keras.Function):
@@ -84,7 +103,7 @@ class _Keras3(KerasLibrary):
             variables = holder.variables
         else:
             variables = [holder] if isinstance(holder, keras.Variable) else []
-        return [each._value for each in variables if each._value is not None]
+        return [each for each in variables if each._value is not None]
 
     def global_state(self) -> list[Any]:
         return [global_state.get_global_attribute("global_seed_generator")]
@@ -98,6 +117,3 @@ class _Keras3(KerasLibrary):
         if layer._inbound_nodes:
             return [tensor.shape for tensor in layer._inbound_nodes[0].input_tensors]
         return [shape for shape in (layer._build_shapes_dict or {}).values() if shape is not None]
-
-
-LIBRARY = _Keras3()

@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import zipfile
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 from layerclock._errors import LayerclockError, gist, optional_import
+from layerclock._frameworks.keras.executions import compile_options
 from layerclock._frameworks.patching import Function
+from layerclock._model.records import Execution
 
 
 def root_cause(error: Exception) -> str:
@@ -26,14 +29,25 @@ def load(path: str) -> Any:
         )
     if not zipfile.is_zipfile(path):
         raise LayerclockError(f"{path!r} is cut short or is not a Keras model. Save it again.")
-    optional_import("tensorflow", "Timing a model")
-    keras = optional_import("keras", "Timing a model")
+    keras = _import_keras()
     try:
         return keras.saving.load_model(path, compile=False, safe_mode=True)
     except Exception as error:
         raise LayerclockError(
             f"{path!r} cannot be loaded in safe mode. If it has code of its own, load it in a "
             f"script and use `layerclock run`. Keras says: {root_cause(error)}"
+        ) from error
+
+
+def _import_keras() -> Any:
+    try:
+        return optional_import("keras", "Timing a model")
+    except LayerclockError as error:
+        if find_spec("keras") is None:
+            raise
+        raise LayerclockError(
+            f"Keras cannot load its backend: {root_cause(error)}. Install that, or set "
+            "KERAS_BACKEND to tensorflow, jax or torch, whichever you have."
         ) from error
 
 
@@ -58,14 +72,13 @@ def generated_input(
     return keras.tree.pack_sequence_as(structure, values)
 
 
-def step_of(model: Any, x: Any, mode: str, execution: str | None) -> Any:
+def step_of(model: Any, x: Any, mode: str, execution: Execution | None) -> Any:
     import keras
 
     def mean_square(_: Any, output: Any) -> Any:
         return keras.ops.mean(keras.ops.square(output))
 
-    jit_compile = "auto" if execution is None else execution == "xla"
-    settings = {"jit_compile": jit_compile, "run_eagerly": execution == "eager"}
+    settings = compile_options(keras, execution)
     if mode == "predict":
         model.compile(**settings)
         return lambda: model.predict_on_batch(x)

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from layerclock._frameworks.script_watch import ScriptWatch
 
 
+_CALLS = ("__call__", "stateless_call")
+
+
 class _Calls(threading.local):
     depth = 0  # a model within a model is one of its layers
 
@@ -27,14 +30,15 @@ def follow(watch: ScriptWatch, library: Any) -> None:
     if complaint := keras_complaint(library):
         raise LayerclockError(complaint)
     calls = _Calls()
-    for method in (*LOOPS, "train_on_batch", "test_on_batch", "predict_on_batch", "__call__"):
-        _hook(watch, calls, library.Model, method)
+    for method in (*LOOPS, "train_on_batch", "test_on_batch", "predict_on_batch", *_CALLS):
+        if hasattr(library.Model, method):
+            _hook(watch, calls, library.Model, method)
 
 
 def _hook(watch: ScriptWatch, calls: _Calls, base: Any, method: str) -> None:
     own = vars(base).get(method)  # tf_keras defines it here, Keras 3 further up
     loop = LOOPS.get(method)
-    trains = None if method == "__call__" else method in ("fit", "train_on_batch")
+    trains = None if method in _CALLS else method in ("fit", "train_on_batch")
 
     @wraps(getattr(base, method))
     def hooked(model: Any, /, *args: Any, **kwargs: Any) -> Any:

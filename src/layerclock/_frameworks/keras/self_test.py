@@ -2,19 +2,68 @@
 
 from __future__ import annotations
 
+import importlib
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from layerclock._frameworks.protocol import Framework
+from layerclock._errors import LayerclockError, gist
+from layerclock._export.tables.prose import EXECUTION_NAMES
+from layerclock._frameworks.keras.executions import compile_options
+from layerclock._frameworks.protocol import FAILED, Framework
+from layerclock._frameworks.versions import check_keras, keras_caveats
 from layerclock._model.profile import Profile
+from layerclock._model.records import Execution
 from layerclock._runtime.selection import Selection
 
 _STEPS = 6
 _PATHS = ["light", "heavy", "narrow"]
 
 
-def failure(framework: Framework, library: Any, execution: str) -> str | None:
+def lines(
+    framework: Framework, name: str, executions: Iterable[Execution]
+) -> Iterator[tuple[str, str]]:
+    """What `layerclock doctor` says of `keras` or `tf_keras`, which runs on this framework."""
+    try:
+        check_keras(library := importlib.import_module(name))
+        framework.find_libraries()
+    except (ImportError, AttributeError, LayerclockError) as error:
+        yield name, FAILED + gist(error)
+        return
+    yield from (("Note", caveat) for caveat in keras_caveats(library))
+    for execution in executions:
+        try:
+            fault = failure(framework, library, execution)
+        except Exception as error:
+            fault = gist(error)
+        title = f"{name}, {EXECUTION_NAMES[execution]}"
+        yield "Self-test", f"{FAILED}{title}: {fault}" if fault else f"passed: {title}"
+
+
+def runs_on(backend: str) -> bool:
+    """Whether Keras 3 is installed and set to that backend. It is not imported unless it is."""
+    if "keras" in sys.modules:
+        return bool(sys.modules["keras"].backend.backend() == backend)
+    return find_spec("keras") is not None and _configured_backend() == backend
+
+
+def _configured_backend() -> str:
+    """Importing Keras to ask it would fail where that backend is missing."""
+    home = Path(os.environ.get("KERAS_HOME") or os.path.expanduser("~/.keras"))
+    try:
+        saved = json.loads((home / "keras.json").read_text())["backend"]
+    except (OSError, ValueError, KeyError, TypeError):
+        saved = "tensorflow"
+    return os.environ.get("KERAS_BACKEND") or str(saved)
+
+
+def failure(framework: Framework, library: Any, execution: Execution) -> str | None:
     """What went wrong, if anything."""
     batch = np.random.default_rng(0).normal(size=(256, 8)).astype("float32")
     plain, timed = (_model(library, execution) for _ in range(2))
@@ -30,12 +79,12 @@ def failure(framework: Framework, library: Any, execution: str) -> str | None:
     return _fault_in(profile, execution)
 
 
-def _model(library: Any, execution: str) -> Any:
+def _model(library: Any, execution: Execution) -> Any:
     dense = library.layers.Dense
     heavy = library.Sequential([dense(1024, "tanh") for _ in range(3)], name="heavy")
     stack = [dense(8, name="light"), heavy, dense(8, name="narrow")]
     model = library.Sequential([library.Input((8,)), *stack])
-    model.compile("sgd", "mse", jit_compile=execution == "xla")
+    model.compile("sgd", "mse", **compile_options(library, execution))
     return model
 
 

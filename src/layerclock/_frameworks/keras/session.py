@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.versions import keras_caveats
@@ -14,18 +14,34 @@ from layerclock._runtime.selection import Selection
 from layerclock._runtime.session import Session
 
 
+class Batch(NamedTuple):
+    """A call of a step function, from its begin event on."""
+
+    first_step: int  # within its epoch
+    start: float = 0.0
+    callback_seconds: float = 0.0  # of the begin event
+    in_fit: bool = False
+
+
 class KerasSession(Session):
     def __init__(self, model: Any, selection: Selection, anatomy: Anatomy) -> None:
         super().__init__(model, selection, anatomy)
         self.fitting = self.validating = self.in_callbacks = False
         self.steps_per_execution = libraries.steps_per_execution(model)
         self.epoch_callback_seconds = 0.0  # of the begin event of the epoch under way
-        # The batches under way: when each began, its begin event's seconds, and if it is of a fit.
-        self.batches: dict[Mode, tuple[float, float, bool]] = {}
+        self.batches: dict[Mode, Batch] = {}  # those under way
+        self.steps_done = dict.fromkeys(MODES, 0)  # timed or not
         self.uncounted = dict.fromkeys(MODES, 0)  # the batches whose samples are yet to be counted
 
     def caveats(self) -> list[str]:
         return keras_caveats(library.module) if (library := libraries.of(self.model())) else []
+
+    def advice(self) -> str:
+        return "Run fit, evaluate, predict or your own loop first."
+
+    def is_in_fit(self, mode: Mode) -> bool:
+        """Whether the step function that is called now runs a batch of a `fit`."""
+        return (batch := self.batches.get(mode)) is not None and batch.in_fit
 
     def begin_fit(self) -> None:
         self.fitting = True
@@ -35,7 +51,7 @@ class KerasSession(Session):
 
     def take_over(self, previous: KerasSession) -> None:
         """From the session that this one replaces, perhaps in the middle of a `fit`."""
-        self.fitting = previous.fitting
+        self.fitting, self.steps_done = previous.fitting, previous.steps_done
         if loop := previous.activities.loop:
             self.activities.begin_loop(loop)
 

@@ -1,15 +1,19 @@
-"""What Keras layers and `tf.Module`s are made of."""
+"""What `tf.Module`s are made of, and the Keras layers that they hold."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import tensorflow as tf
 
+from layerclock._frameworks.keras import anatomy as keras_anatomy
 from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.tensorflow import private_tf
 from layerclock._runtime.layer_node import LayerNode
+
+name_of = keras_anatomy.name_of
+still_holds = keras_anatomy.still_holds
+is_leaf = keras_anatomy.is_leaf
 
 
 def is_plain_module(layer: Any) -> bool:
@@ -17,28 +21,14 @@ def is_plain_module(layer: Any) -> bool:
     return isinstance(layer, tf.Module) and libraries.of(layer) is None
 
 
-def name_of(model: Any) -> str:
-    return str(model.name)
-
-
 def is_built(model: Any) -> bool:
-    return bool(model.built if libraries.of(model) else model.variables)
+    return keras_anatomy.is_built(model) if libraries.of(model) else bool(model.variables)
 
 
 def named_parts(holder: Any) -> list[tuple[str, Any]]:
-    library = libraries.of(holder)
-    parts = library.parts_of(holder) if library else _layers_held_by(holder, tf.Module)
-    inputs = tuple(library.module.layers.InputLayer for library in libraries)
-    return [(part.name, part) for part in parts if not isinstance(part, inputs)]
-
-
-def still_holds(holder: Any, name: str, layer: Any) -> bool:
-    """A layer has its name from itself, so no change to its holder renames it."""
-    return True
-
-
-def is_leaf(layer: Any) -> bool:
-    return (library := libraries.of(layer)) is not None and library.is_leaf(layer)
+    if libraries.of(holder):
+        return keras_anatomy.named_parts(holder)
+    return keras_anatomy.named(_layers_held_by(holder, tf.Module))
 
 
 def weights_of(holder: Any) -> list[Any]:
@@ -49,8 +39,7 @@ def weights_of(holder: Any) -> list[Any]:
 
 
 def count_params(holder: Any) -> int:
-    unique = {id(weight): weight for weight in weights_of(holder)}
-    return sum(math.prod(size or 0 for size in weight.shape) for weight in unique.values())
+    return keras_anatomy.size_of(weights_of(holder))
 
 
 def caveat_for(node: LayerNode) -> str | None:

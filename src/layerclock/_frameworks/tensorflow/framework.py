@@ -18,10 +18,10 @@ from layerclock._frameworks.tensorflow import (
     summaries,
 )
 from layerclock._frameworks.tensorflow.hooks import scopes, stages
+from layerclock._frameworks.tensorflow.layer_bench import Runner
 from layerclock._frameworks.tensorflow.markers.function_calls import SEEDED_OPS_RESTART
 from layerclock._frameworks.tensorflow.op import op_cache, op_library, op_recipe
 from layerclock._frameworks.tensorflow.session import sessions
-from layerclock._frameworks.tensorflow.single_layer.layer_bench import Runner
 from layerclock._microbench.runner import LayerRunner
 from layerclock._model.ops import Ops
 from layerclock._model.profile import Profile
@@ -31,7 +31,7 @@ from layerclock._runtime.selection import Selection
 from layerclock._runtime.session import Session
 
 _LIBRARIES = {
-    "keras": "layerclock._frameworks.keras.private_keras",
+    "keras": "layerclock._frameworks.tensorflow.private_keras",
     "tf_keras": "layerclock._frameworks.tensorflow.private_tf_keras",
 }
 
@@ -71,7 +71,7 @@ class TensorFlow(Framework):
                 log.warning("layerclock: %s", SEEDED_OPS_RESTART)
 
     def find_libraries(self) -> None:
-        libraries.refresh(_LIBRARIES)
+        libraries.refresh("tensorflow", _LIBRARIES)
 
     def enter(self, scope: Scope) -> AbstractContextManager[object]:
         return scopes.Region(scope) if scope.kind is Kind.REGION else scopes.Inside(scope)

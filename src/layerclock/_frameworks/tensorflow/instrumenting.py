@@ -34,7 +34,7 @@ def new_session(model: Any, selection: Selection) -> TensorFlowSession:
 def install_hooks(session: TensorFlowSession) -> None:
     for hooks in _HOOKS:
         sessions.install(hooks.install)
-    for library in libraries:
+    for library in libraries.on("tensorflow"):
         sessions.install(keras_hooks.install, library)
     if anatomy.is_plain_module(session.model()):
         module_hooks.hook_modules_of(session)

@@ -33,9 +33,6 @@ class TensorFlowSession(KerasSession):
         if strategy is not None and not private_tf.is_default_strategy(strategy):
             self.spread_over(tuple(strategy.extended.worker_devices))
 
-    def advice(self) -> str:
-        return "Run fit, evaluate, predict or your own loop first."
-
     def drop_caches(self) -> None:
         self.transitions.clear()
         for traced in list(self.traced_functions) if self.stopped else ():

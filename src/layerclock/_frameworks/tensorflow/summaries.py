@@ -1,4 +1,4 @@
-"""Write scalars for TensorBoard."""
+"""Write scalars for TensorBoard with TensorFlow, which needs no other package for that."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from layerclock._errors import LayerclockError
+from layerclock._frameworks.keras.summaries import cannot_write
 from layerclock._frameworks.protocol import WriteScalars
 
 
@@ -14,9 +14,7 @@ def open_folder(folder: str) -> WriteScalars:
     try:
         writer = tf.summary.create_file_writer(folder)
     except tf.errors.OpError as error:
-        raise LayerclockError(
-            f"log_dir={folder!r} cannot be written to. Name a folder that can."
-        ) from error
+        raise cannot_write(folder) from error
 
     def write(scalars: Mapping[str, float], step: int) -> None:
         # `tf.summary.scalar` would need TensorBoard installed here, and would rewrite the names.

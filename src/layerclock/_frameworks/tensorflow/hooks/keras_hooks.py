@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from contextlib import ExitStack
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 from layerclock._frameworks.keras import lifecycle_hooks, step_functions
 from layerclock._frameworks.keras.library import KerasLibrary
@@ -25,7 +25,12 @@ from layerclock._runtime.chores import chores
 from layerclock._runtime.scopes import Kind, Scope
 
 
-def install(undo: ExitStack, library: KerasLibrary) -> None:
+class _Library(KerasLibrary, Protocol):
+    def hook_single_steps(self, undo: ExitStack, hook: Function) -> None:
+        """`hook(weak reference to the model, step, batch)` runs one step on one batch."""
+
+
+def install(undo: ExitStack, library: _Library) -> None:
     library.hook_layer_calls(undo, _call_layer)
     library.hook_single_steps(undo, _step)
     step_functions.install(undo, library, sessions, _run)
@@ -51,8 +56,7 @@ def _run(model: weakref.ref[Any], mode: Mode, original: Function, /, *args: Any)
             tracker.collect_if_between_steps()
         return result
 
-    batch = session.batches.get(mode)
-    facts: dict[str, Any] = {"mode": mode, "in_fit": batch is not None and batch[2]}
+    facts: dict[str, Any] = {"mode": mode, "in_fit": session.is_in_fit(mode)}
     if not sampling.is_undecided(session, tracker):
         return call_inside(session, tracker, Kind.RUN, facts, original, args, {})
     choice, steps = Scope(Kind.UNTIMED), session.steps_per_execution

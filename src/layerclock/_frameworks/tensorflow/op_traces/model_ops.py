@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from layerclock._errors import LayerclockError
 from layerclock._frameworks import op_listing
 from layerclock._frameworks.keras.library import libraries
+from layerclock._frameworks.keras.single_layer.layer_inputs import training_flag
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.tensorflow.isolated_run import (
     IsolatedRun,
@@ -18,8 +21,8 @@ from layerclock._frameworks.tensorflow.isolated_run import (
     stand_in_loss,
     trainable_variables,
 )
+from layerclock._frameworks.tensorflow.layer_bench import Runner
 from layerclock._frameworks.tensorflow.op_traces import op_trace
-from layerclock._frameworks.tensorflow.single_layer.layer_inputs import as_tensors, training_flag
 from layerclock._model.ops import Ops
 from layerclock._model.records import Execution, Mode
 
@@ -31,7 +34,7 @@ def ops(model: Any, x: Any, y: Any, layer: Any, training: bool, execution: Execu
         raise LayerclockError(
             "ops runs one replica. Make a copy of the model outside the strategy."
         )
-    batch = as_tensors(x), None if y is None else as_tensors(y)
+    batch = _as_tensors(x), None if y is None else _as_tensors(y)
     step, notes = _step_of(model, y is not None, training)
     with ExitStack() as undo:
         mode: Mode = "train" if training else "predict"
@@ -43,6 +46,21 @@ def ops(model: Any, x: Any, y: Any, layer: Any, training: bool, execution: Execu
         return op_listing.listed(
             replace(profile, notes=(*profile.notes, *notes)), runs, run, wanted
         )
+
+
+def _as_tensors(batch: Any) -> Any:
+    if isinstance(batch, tf.data.Dataset | Iterator) or hasattr(batch, "on_epoch_end"):
+        raise TypeError(
+            f"Pass one batch, not a {type(batch).__name__}: x, y = next(iter(dataset)) gives one."
+        )
+    runner = Runner()
+    if isinstance(batch, list | tuple) and not any(map(runner.is_example, tf.nest.flatten(batch))):
+        batch = np.asarray(batch)
+
+    def convert(value: Any) -> Any:
+        return value if value is None or tf.is_tensor(value) else runner.example(np.asarray(value))
+
+    return tf.nest.map_structure(convert, batch)
 
 
 def _execution_of(model: Any) -> Execution:
