@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any, Literal
 
-from layerclock._frameworks.dispatch import PYTORCH, TENSORFLOW, framework_for
+from layerclock._frameworks.dispatch import PYTORCH, TENSORFLOW, entry_for, framework_for
 from layerclock._frameworks.protocol import Framework
 from layerclock._microbench import sweeping
 from layerclock._microbench.grid import Grid
@@ -126,7 +126,7 @@ def _framework_of_factory(factory: Any) -> Framework:
     """A function does not say what it makes, so go by what the user has imported."""
     torch_module = getattr(sys.modules.get("torch.nn"), "Module", ())
     if isinstance(factory, type):
-        return (PYTORCH if issubclass(factory, torch_module) else TENSORFLOW).load()
+        return (entry_for(factory) or TENSORFLOW).load()
     return (PYTORCH if torch_module and "tensorflow" not in sys.modules else TENSORFLOW).load()
 
 
