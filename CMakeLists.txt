@@ -28,10 +28,11 @@ install(TARGETS fhe_markers DESTINATION layerclock)
 
 option(LAYERCLOCK_TENSORFLOW "Build the TensorFlow op" ON)
 
-# With these, the op and the node observer can be compiled for whichever release the user runs.
+# With these, the op, the node observer and JAX's handlers can be compiled for the user's release.
 set(op_sources tensorflow/marker_op.cc tensorflow/compiler_hook.cc
                xla/xla_handler.cc xla/xla_handler.h recorder/recorder_api.h)
-foreach(source IN LISTS op_sources ITEMS torch/node_observer.cc torch/node_observer.h)
+foreach(source IN LISTS op_sources ITEMS torch/node_observer.cc torch/node_observer.h
+                                          xla/jax_handlers.cc)
   get_filename_component(folder "${source}" DIRECTORY)
   install(FILES "src/cpp/${source}" DESTINATION "layerclock/_op_sources/${folder}")
 endforeach()

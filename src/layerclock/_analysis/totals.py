@@ -102,7 +102,7 @@ class StepPattern:
         self.phases = {f.phase: i for i, f in enumerate(terms) if f.kind == "phase"}
         self.trained = {layer for payer in payers if payer.backward for layer in payer.layers}
         self.frozen = self.layers - self.trained if self.has_backward else set()
-        self.fused = any(payer.fusion for payer in payers)
+        self.fused = any(payer.fusion and not payer.fusion.apart for payer in payers)
         self.neighbours = neighbours(payers)
         self._estimates = [
             (position, figure, part)

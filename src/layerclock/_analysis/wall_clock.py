@@ -115,7 +115,10 @@ class WallClock:
         if step.loop is not None or not step.gaps:
             return gap
         # Only Python can bracket a compilation. In the user's own loop, the markers come after it.
-        compiled_before = is_compiled and step.warm_up and bool(step.called)
+        since = 0 if is_first else step.start - 1e9 * before.get("between", 0.0)
+        traces = [at for at in self.traces if at < step.start] if step.warm_up else []
+        is_traced = bool(step.called) or (bool(traces) and traces[-1] >= since)
+        compiled_before = is_compiled and step.warm_up and is_traced
         if compiled_before:
             _move(gap, "between", "compiling")
         if mode == "train":
@@ -130,7 +133,7 @@ class WallClock:
                     self._add_inference(step.start, name == "compiling", seconds)
         if is_first:
             gap = merge_gaps({}, *within)
-            if compiled_before and (traces := [at for at in self.traces if at < step.start]):
+            if compiled_before and traces:
                 add_to(gap, "compiling", (step.start - traces[-1]) / 1e9)
         return gap
 

@@ -58,6 +58,7 @@ KERAS = {
     backend: Entry("keras", "Layer", backend, versions.check_keras_3, name, hooks, backend=backend)
     for backend, name, hooks in (
         ("tensorflow", _BOTH, _KERAS_SCRIPTS),
+        ("jax", "JAX and Keras", {}),
         ("torch", "PyTorch and Keras", {}),
     )
 }
@@ -68,8 +69,13 @@ FASTAI = Entry("fastai.learner", "Learner", "torch.fastai", versions.check_fasta
 TENSORFLOW = Entry(
     "tensorflow", "Module", "tensorflow", versions.check_tensorflow, _BOTH, {}, "TensorFlow"
 )
+JAX = Entry("jax", "", "jax", versions.check_jax, "JAX", {}, "JAX")
+_ON_JAX = [
+    JAX._replace(library=library, model_class="Module", diagnosed_as=None)
+    for library in ("flax.nnx", "flax.linen", "equinox")
+]
 # The first that fits is taken. On another backend, a Keras layer is a PyTorch module too.
-FRAMEWORKS = (*KERAS.values(), PYTORCH, FASTAI, TENSORFLOW)
+FRAMEWORKS = (*KERAS.values(), PYTORCH, FASTAI, TENSORFLOW, JAX, *_ON_JAX)
 
 
 def entry_for(kind: type) -> Entry | None:
@@ -86,7 +92,7 @@ def framework_for(model: object) -> Framework:
     )
     raise TypeError(
         "layerclock needs a Keras model or a tf.Module, a torch.nn.Module or a fastai Learner, "
-        f"and was given {given}."
+        f"or a module of Flax or Equinox, and was given {given}."
     )
 
 

@@ -13,6 +13,7 @@ TENSORFLOW = ((2, 20), (2, 22))
 OLDEST_KERAS = (3, 12)
 NEWEST_KERAS = (3, 16)
 OLDEST_TORCH = (2, 3)
+OLDEST_JAX = (0, 10, 2)
 CONCRETE = {"concrete-ml": (1, 9), "concrete-python": (2, 10)}
 
 
@@ -55,6 +56,17 @@ def check_torch() -> None:
         )
 
 
+def check_jax() -> None:
+    import jax
+
+    if tuple(map(int, re.findall(r"\d+", jax.__version__)[:3])) < OLDEST_JAX:
+        raise LayerclockError(
+            f"layerclock needs JAX {dotted(OLDEST_JAX)} or later, and this is {jax.__version__}, "
+            "so run: pip install --upgrade jax"
+        )
+    optional_import("google.protobuf", "Timing JAX")
+
+
 def check_fastai() -> None:
     optional_import("fastai", "Timing a learner")
     check_torch()
@@ -69,7 +81,7 @@ def check_concrete() -> None:
             )
 
 
-_BACKEND_CHECKS = {"tensorflow": check_tensorflow, "torch": check_torch}
+_BACKEND_CHECKS = {"tensorflow": check_tensorflow, "jax": check_jax, "torch": check_torch}
 
 
 def keras_complaint(library: Any) -> str | None:

@@ -38,6 +38,7 @@ class Fusion(NamedTuple):
     # Those that ride free in a convolution's or product's kernel, with their share of its bytes.
     passengers: tuple[tuple[Payer, float], ...] = ()
     unowned: bool = False  # the compiler has lost track of whose it is
+    apart: bool = False  # the compiler was kept from fusing across layers
 
 
 class Payer(NamedTuple):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import threading
-from functools import partial
+from collections.abc import Callable
 from typing import get_args
 
-from layerclock import _core
 from layerclock._model.activity import ACTIVITIES, IDLE, NUMBERS, SKIPPED, Activity, InFitAs, Task
-from layerclock._model.records import Mode, Signal
+from layerclock._model.records import Mode
 
 # Whatever a callback does is its time.
 _WITH_TASK = {
@@ -22,9 +21,9 @@ class Activities(threading.local):
 
     _current = IDLE
 
-    def __init__(self, channels: list[int]) -> None:
-        """`channels` are those of the model's replicas, while it is instrumented."""
-        self._record = partial(_core.write_to_each, channels, int(Signal.ACTIVITY))
+    def __init__(self, record: Callable[[int], None]) -> None:
+        """`record` writes a tag for each of the model's replicas."""
+        self._record = record
 
     @property
     def loop(self) -> Mode | None:

@@ -53,12 +53,17 @@ class Plan(NamedTuple):
     mixes_steps: bool = False  # it holds several steps, and runs a product of one during another
 
 
-def plan(groups: Sequence[Group], kernels: Sequence[Kernel], outside: Positions) -> Plan:
-    """`groups` are in the order of the source, and `kernels` in that in which they run."""
+def plan(
+    groups: Sequence[Group], kernels: Sequence[Kernel], outside: Positions, apart: bool = False
+) -> Plan:
+    """`groups` are in the order of the source, and `kernels` in that in which they run.
+
+    With `apart`, barriers in the source have kept the compiler from fusing across layers.
+    """
     markers: list[Stamps] = [{} for _ in range(len(kernels) + 1)]
     hides_products = mixes_steps = False
     for replica in {r: None for at in (outside, *(g.positions for g in groups)) for r in at}:
-        planner = _Planner(replica, groups, outside)
+        planner = _Planner(replica, groups, outside, apart)
         for marker, stamps in zip(markers, planner.stamps_around(kernels), strict=True):
             if stamps:
                 marker[replica] = stamps
@@ -83,7 +88,10 @@ class _Stamp(NamedTuple):
 class _Planner:
     """The stamps of one replica of one model."""
 
-    def __init__(self, replica: Replica, groups: Sequence[Group], outside: Positions) -> None:
+    def __init__(
+        self, replica: Replica, groups: Sequence[Group], outside: Positions, apart: bool
+    ) -> None:
+        self._apart = apart
         self._replica, self._groups = replica, [Group(outside), *groups, Group(outside)]
         self._at = [_in_a_step(group.positions.get(replica)) for group in self._groups]
         # Groups of one step, or of one pass of one call, have the same number.
@@ -144,7 +152,7 @@ class _Planner:
         )
         if not paying:
             return _Charge({self._unowned(passengers): 1}, None, False)
-        fusion = Fusion(tuple(shares) if len(shares) > 1 else (), passengers)
+        fusion = Fusion(tuple(shares) if len(shares) > 1 else (), passengers, apart=self._apart)
         self._charged.update((self._steps[group], self._payer_of(group)) for group, _ in paying)
         self.hides_products |= has_products and len({p.layers for p in shares if p}) > 1
         in_steps = (group for group, _ in paying if self._at[group] or kernel.has_markers)
@@ -166,7 +174,7 @@ class _Planner:
         """All of a program that a layer calls is at least that layer's."""
         outside = self._payer_of(0)
         payer = outside if outside and outside.layers else Payer("other")
-        return payer._replace(fusion=Fusion((), passengers, unowned=not payer.layers))
+        return payer._replace(fusion=Fusion((), passengers, not payer.layers, self._apart))
 
     def _is_due(self, charge: _Charge, earliest_unfinished: int) -> bool:
         """Whether to record all that comes before this kernel's group in the source.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
-from layerclock import _core
 from layerclock._analysis.overhead import stopwatch_tag
 from layerclock._model.activity import Task
 from layerclock._model.records import Mode, Signal
@@ -77,7 +76,7 @@ class SampledStep:
         if self._stream is not None:
             tag = stopwatch_tag(self._sampler.loop, self.timed)
             stamp = (self._session.journal.channel, signal, tag)
-            _core.write(stamp, self._tracker.thread_id, self._stream)
+            self._tracker.write(self._session.replicas[0], stamp, self._stream)
 
 
 class Sample:
@@ -161,4 +160,4 @@ def updated(tracker: ThreadTracker, session: Session) -> None:
 
 def _signal(session: Session, tracker: ThreadTracker, signal: Signal) -> None:
     for replica in session.replicas:
-        replica.journal.signal(signal, tracker.thread_id)
+        tracker.write(replica, (replica.journal.channel, signal, 0))

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
+from layerclock import _core
 from layerclock._analysis.journal import Journal
 from layerclock._analysis.snapshot import LayerFacts, take_snapshot
 from layerclock._errors import UnknownNameError, log
 from layerclock._model.profile import Profile
-from layerclock._model.records import Mode, Payer
+from layerclock._model.records import Mode, Payer, Signal
 from layerclock._runtime.activities import Activities
 from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.layer_tree import Anatomy, LayerTree
@@ -36,7 +38,7 @@ class Session:
         self.replicas = [Replica(self, 0)]
         self.journal = self.replicas[0].journal  # which also holds what replicas share
         self._channels = [self.journal.channel]
-        self.activities = Activities(self._channels)
+        self.activities = Activities(self.activity_writer())
         self.devices: tuple[str, ...] = ()  # of the replicas, where a framework names them
         self.notices: list[str] = []
         self.samplers: dict[Hashable, Sampler] = {}
@@ -111,6 +113,10 @@ class Session:
         self.stopped = True
         self._channels.clear()
         self.drop_caches()
+
+    def activity_writer(self) -> Callable[[int], None]:
+        """For a framework whose steps run later than they are called, to record these in turn."""
+        return partial(_core.write_to_each, self._channels, int(Signal.ACTIVITY))
 
     def advice(self) -> str:
         """What to do if nothing at all was recorded."""

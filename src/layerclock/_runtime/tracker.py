@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -56,12 +56,15 @@ class ThreadTracker:
             if self.gpus:
                 self._record_on_gpus(stamps)
             else:
-                for own in stamps.values():
-                    _core.write(own, self.thread_id)
+                for replica, own in stamps.items():
+                    self.write(replica, own)
             if _core.position() > collector.urgent_at:
                 self._collect_in_a_break()
         except Exception as error:
             stop_timing(error)
+
+    def write(self, replica: Replica, stamps: Sequence[int], stream: int = 0) -> None:
+        _core.write(stamps, self.thread_id, stream)
 
     def remember_layer(self, outer: Positions, scope: Scope) -> None:
         """`scope` has just been entered. A framework may learn to repeat that move faster."""
@@ -115,7 +118,7 @@ class ThreadTracker:
             for replica, own in stamps.items():
                 if stream := self.stream_of(replica) if replica in self.gpus else None:
                     self.hold(stream)
-                _core.write(own, self.thread_id, stream.number if stream else 0)
+                self.write(replica, own, stream.number if stream else 0)
         finally:
             if not self.gpus.keys() <= self.positions.keys():
                 self.gpus = {each: gpu for each, gpu in self.gpus.items() if each in self.positions}

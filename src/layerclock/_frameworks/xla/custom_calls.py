@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from layerclock._frameworks.xla import hlo
 from layerclock._frameworks.xla.graph import CONTROL_FLOW, NO_KERNEL
+from layerclock._runtime.session import Replica
+from layerclock._runtime.stamps import Stamps
 
 MARK, THREAD_ID = "layerclock_mark", "layerclock_thread_id"
 
@@ -24,29 +26,47 @@ def runs_on_a_stream(module: Any) -> bool:
     return b"fingerprint_before_lhs" in module.frontend_attributes
 
 
+def attributes(stamps: Stamps, devices: Mapping[Replica, int] | None, is_last: bool) -> str:
+    """Those of a marker, or "" if none is needed. The handlers in `src/cpp/xla` read them."""
+    arrays = {"stamps": [number for own in stamps.values() for number in own]}
+    if not (arrays["stamps"] or (is_last and devices is not None)):
+        return ""
+    flags = []
+    if devices is not None:
+        by_device = sorted(stamps, key=devices.__getitem__)
+        arrays["stamps"] = [number for replica in by_device for number in stamps[replica]]
+        arrays["devices"] = [devices[x] for x in by_device for _ in stamps[x][::3]]
+        flags.append(f"last = {str(is_last).lower()}")
+    lists = (
+        f"{name} = array<i32{': ' * bool(numbers)}{', '.join(str(int(x)) for x in numbers)}>"
+        for name, numbers in arrays.items()
+    )
+    return f"{{{', '.join([*lists, *flags])}}}"
+
+
 def insert(
     module: Any,
     computation: Any,
     schedule: MutableSequence[int],
-    stamps: Mapping[int | None, Sequence[int]],
+    markers: Mapping[int | None, str],
     thread_id: ThreadId,
 ) -> None:
-    """`stamps` are what to write before each kernel, and under None those for the end."""
+    """`markers` has the attributes of that before each kernel, and under None of the last."""
     editor = _Editor(computation)
     if runs_on_a_stream(module):  # which runs them in the order of the schedule
         for each in [*schedule, None]:
-            if stamps.get(each):
-                editor.add_marker(stamps[each])
+            if markers.get(each):
+                editor.add_marker(markers[each])
             editor.order += [] if each is None else [each]
     else:
-        _insert_on_cpu(editor, schedule, stamps, thread_id)
+        _insert_on_cpu(editor, schedule, markers, thread_id)
     schedule[:] = editor.order
 
 
 def _insert_on_cpu(
     editor: _Editor,
     schedule: Sequence[int],
-    stamps: Mapping[int | None, Sequence[int]],
+    markers: Mapping[int | None, str],
     thread_id: ThreadId,
 ) -> None:
     """The CPU's runtime starts a kernel as soon as earlier ones are done with its buffers.
@@ -54,12 +74,12 @@ def _insert_on_cpu(
     So a marker reads what the kernels before it wrote, and claims to overwrite something that each
     kernel after it reads. All markers claim the thread id, which keeps them in order.
     """
-    segments: list[tuple[Sequence[int], list[int]]] = [((), [])]
+    segments: list[tuple[str, list[int]]] = [("", [])]
     for each in schedule:
-        if stamps.get(each):
-            segments.append((stamps[each], []))
+        if markers.get(each):
+            segments.append((markers[each], []))
         segments[-1][1].append(each)
-    segments.append((stamps[None], []))
+    segments.append((markers[None], []))
 
     token, finished = None, list[int]()
     for written, members in segments:
@@ -129,12 +149,12 @@ class _Editor:
         return int(self._add_call(THREAD_ID, config, scalar, operands).id)
 
     def add_marker(
-        self, stamps: Sequence[int], claimed: Sequence[int] = (), read: Sequence[int] = ()
+        self, config: str, claimed: Sequence[int] = (), read: Sequence[int] = ()
     ) -> None:
         shapes = [self._instructions[each].shape for each in claimed]
         marker = self._add_call(
             MARK,
-            f"{{stamps = array<i32: {', '.join(str(int(each)) for each in stamps)}>}}",
+            config,
             hlo.Shape(element_type=hlo.TUPLE, tuple_shapes=shapes),
             [*claimed, *read],
         )

@@ -11,13 +11,22 @@ from typing import Any
 from layerclock._frameworks.xla import hlo
 from layerclock._frameworks.xla.source import labelled_op
 
-NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
+NO_KERNEL = {
+    "parameter",
+    "constant",
+    "tuple",
+    "get-tuple-element",
+    "bitcast",
+    "after-all",
+    "opt-barrier",
+}
 CONTROL_FLOW = {"while", "conditional"}
 
 # Within a fusion these only say which element to read.
 _INDEXING = {"broadcast", "iota", "reshape"}
 _READS_A_PART = {"slice", "dynamic-slice", "gather"}
 _WRITES_A_PART = {"dynamic-update-slice", "scatter"}
+_COLLECTIVE = re.compile(r"all-(reduce|gather|to-all)|reduce-scatter|collective-")
 _LIBRARY_PRODUCT = re.compile(r"cublas|cudnn\$(conv|fmha|blockScaled)|onednn\$(matmul|conv)")
 
 
@@ -34,6 +43,12 @@ class Node:
         if self.opcode == "custom-call":
             return bool(_LIBRARY_PRODUCT.search(self.instruction.custom_call_target))
         return self.opcode == "convolution" or self.opcode.endswith("dot")
+
+    @property
+    def is_collective(self) -> bool:
+        """The start and the end of one that runs beside other kernels are named after it."""
+        is_async = self.opcode.startswith("async-")
+        return bool(_COLLECTIVE.search(self.instruction.name if is_async else self.opcode))
 
     @property
     def is_indexing(self) -> bool:
@@ -94,6 +109,8 @@ class Graph:
                 value = arguments[instruction.parameter_number]
             elif opcode == "get-tuple-element" and operands[0].opcode == "tuple":
                 value = operands[0].operands[instruction.tuple_index]
+            elif opcode == "opt-barrier":
+                value = operands[0]
             elif opcode in ("fusion", "call"):
                 value = self._add(instruction.called_computation_ids[0], operands)
             else:

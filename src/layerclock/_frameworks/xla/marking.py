@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
 from layerclock._frameworks.xla import custom_calls, hlo, regrouping
@@ -55,6 +54,11 @@ class _Marker:
         bodies = self._bodies_run_by(graph, body, apart)
         groups = [group for group, within in enumerate(source.body_of_group) if within in bodies]
         indices = {group: index for index, group in enumerate(groups)}
+        if (caller := source.bodies[body].caller) is not None:
+            # What a loop does itself, as to stack the results of a scan, has the loop's own name.
+            calling = source.ops[caller].group
+            if source.groups[calling].payers == source.groups[groups[0]].payers:
+                indices[calling] = 0
 
         ops = self._ops_of(graph, owners, indices)
         own_groups, proto = [source.groups[x] for x in groups], self._computations[computation]
@@ -65,8 +69,9 @@ class _Marker:
             own_groups,
             [Kernel(ops[each], has_markers=bool(inner[each])) for each in order],
             source.bodies[body].outside,
+            source.apart,
         )
-        own = (number for number, op in enumerate(source.ops) if op.group in indices)
+        own = (n for n, op in enumerate(source.ops) if source.body_of_group[op.group] in bodies)
         self.findings.hides_layers |= plan.hides_products or owners.has_lost(own)
         unmarked = (graph.kernels[each] for each in order if not inner[each])
         self.findings.hides_layers |= any(self._calls_layers(graph, x, bodies) for x in unmarked)
@@ -76,12 +81,15 @@ class _Marker:
             for callee, inner_body in called.items():
                 if callee not in self._marked:
                     self.mark(callee, inner_body)
-        stamps = [list(chain(*each.values())) for each in plan.markers]
+        attributes = {
+            each: custom_calls.attributes(stamps, source.devices, is_last=each is None and not body)
+            for each, stamps in zip([*order, None], plan.markers, strict=True)
+        }
         custom_calls.insert(
             self._module,
             proto,
             schedule,
-            dict(zip([*order, None], stamps, strict=True)),
+            attributes,
             custom_calls.ThreadId(self._number, is_parameter=source.has_thread_id and not body),
         )
 
@@ -139,6 +147,7 @@ class _Marker:
     ) -> dict[int, list[Op]]:
         """XLA computes a cheap op again in each kernel that reads it. The earliest owns it."""
         sources = self._source.ops
+        reducing = [each for each in self._source.reducing_groups if each in indices]
 
         def last_op(kernel: int) -> int:
             return max((op for node in graph.kernels[kernel] for op in owners.of(node)), default=0)
@@ -146,6 +155,10 @@ class _Marker:
         def charged(node: Node) -> Iterator[Op]:
             ops, size = owners.of(node), node.bytes()
             flops = node.flops() if node.is_product else 0
+            if reducing and node.is_collective:
+                after = max((sources[op].group for op in ops), default=0)
+                yield Op(indices[next((x for x in reducing if x >= after), reducing[-1])], size)
+                return
             if not ops:
                 yield Op(None, size, flops)
             whole = sum(sources[op].elements for op in ops)

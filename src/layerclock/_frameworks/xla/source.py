@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from layerclock._runtime.kernels import Group
 from layerclock._runtime.positions import Positions
+from layerclock._runtime.session import Replica
 from layerclock._runtime.stamps import stamps_for_move
 
 LABEL = re.compile(r"--lc(\d+)")
@@ -52,6 +53,11 @@ class Source:
     groups: list[Group] = field(default_factory=list)
     bodies: list[Body] = field(default_factory=list)
     body_of_group: list[int] = field(default_factory=list)
+    apart: bool = False  # it has barriers between its layers
+    # If one program runs on all replicas: the ordinal of each one's device, and the groups that pay
+    # for collectives, one after the ops of each step and of each body.
+    devices: Mapping[Replica, int] | None = None
+    reducing_groups: list[int] = field(default_factory=list)
 
     def drop_bystanders(self) -> None:
         """Nothing may be written on the timeline of a replica that runs none of this."""

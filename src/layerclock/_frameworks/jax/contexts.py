@@ -1,0 +1,89 @@
+"""Turn the name stack of an op into the stack of scopes that it runs in."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from layerclock._frameworks.jax import private_jax
+from layerclock._frameworks.jax.labels import Entered
+from layerclock._frameworks.jax.modules.copies import Bindings, Operands
+from layerclock._model.records import Phase
+from layerclock._runtime.scopes import Kind, Scope, Stack
+
+
+class Context:
+    """A node of a program's call tree. A cached trace has a node for each place that runs it."""
+
+    def __init__(self, parent: Context | None = None, scope: Scope | None = None) -> None:
+        self.parent, self.scope = parent, scope
+        self.label: Entered | None = None
+        self.stack: Stack = (*(parent.stack if parent else ()), *filter(None, [scope]))
+        self.is_backward: bool = bool(parent and parent.is_backward)
+        self._bindings: Bindings = parent._bindings if parent else Bindings()
+        self._scopes: dict[Hashable, Scope] = parent._scopes if parent else {}
+        self._children: dict[Hashable, Context] = {}
+
+    def lineage(self) -> Iterator[Context]:
+        """The root first."""
+        yield from self.parent.lineage() if self.parent else ()
+        yield self
+
+    def within(self, names: Iterable[Any]) -> Context:
+        context, is_mapped = self, False
+        for element in names:
+            if isinstance(element, Entered):
+                context = context.entering(element, is_mapped)
+            elif isinstance(element, Operands):
+                context = context._given(element)
+            elif (transform := private_jax.transform_of(element)) == "transpose":
+                context = context.in_phase("backward")
+            else:
+                is_mapped |= transform == "vmap"
+        return context
+
+    def in_phase(self, phase: Phase) -> Context:
+        if phase not in self._children:
+            child = self._children[phase] = Context(self, Scope(Kind.PHASE, phase=phase))
+            child.is_backward |= phase == "backward"
+        return self._children[phase]
+
+    def charging(self, scope: Scope) -> Context:
+        """For work on behalf of a layer that is no call of it."""
+        return Context(self, scope)
+
+    def in_call(self, equation: Any) -> Context:
+        return self._children.setdefault(id(equation), Context(self))
+
+    def entering(self, label: Entered, is_mapped: bool = False) -> Context:
+        if label not in self._children:
+            # The gradient of a checkpoint repeats the names around it.
+            is_repeated = any(each.label is label for each in self.lineage())
+            self._children[label] = self if is_repeated else self._entered(label, is_mapped)
+        return self._children[label]
+
+    def _entered(self, label: Entered, is_mapped: bool) -> Context:
+        bindings, scope = self._bindings, label.scope
+        if label.module is not None:
+            bindings, layer = bindings.resolve(label.module)
+            if layer is None:
+                return self
+            if (label, layer) not in self._scopes:
+                fresh = Scope(Kind.LAYER).serial
+                self._scopes[label, layer] = replace(
+                    scope, subject=weakref.ref(layer), serial=fresh
+                )
+            scope = self._scopes[label, layer]
+        if is_mapped and not label.is_mapped:  # a cached trace has seen one example, not the batch
+            scope.input_shape = None
+        child = Context(self, scope.mirrored() if self.is_backward else scope)
+        child.label, child._bindings = label, bindings
+        return child
+
+    def _given(self, operands: Operands) -> Context:
+        if operands not in self._children:
+            child = self._children[operands] = Context(self)
+            child._bindings = self._bindings.given(operands)
+        return self._children[operands]

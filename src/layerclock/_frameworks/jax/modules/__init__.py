@@ -1,0 +1,1 @@
+"""The modules of Flax and Equinox, which JAX makes anew in every trace."""

@@ -1,0 +1,151 @@
+"""Run a jitted function that holds an instrumented model as a marked copy of itself."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeAlias
+
+from layerclock._errors import gist, log
+from layerclock._frameworks.jax import jaxprs, private_jax, queue
+from layerclock._frameworks.jax.compiling import NotCompiled
+from layerclock._frameworks.jax.describing import Description
+from layerclock._frameworks.jax.marked_copy import HidesLayers, MarkedCopy
+from layerclock._frameworks.jax.session import JaxSession, sessions
+from layerclock._frameworks.jax.tracker import JaxTracker, thread
+from layerclock._model.records import Mode
+from layerclock._runtime import sampling
+from layerclock._runtime.registry import guarded
+from layerclock._runtime.scopes import Kind, Scope
+
+# It takes the parameters that differ from the user's, and whether it has run with them before.
+Run: TypeAlias = Callable[[dict[str, Any], bool], Any]
+
+_SMALL = 2**16  # elements
+_programs: weakref.WeakKeyDictionary[Any, Program | None] = weakref.WeakKeyDictionary()
+
+
+def install(undo: ExitStack) -> None:
+    private_jax.hook_jitted_calls(undo, call)
+    undo.callback(_programs.clear)
+
+
+def call(parameters: dict[str, Any], run: Run) -> Any:
+    """Return the flat results, or None if the function does not concern layerclock."""
+    is_transformed = not private_jax.is_untransformed()
+    if is_transformed and private_jax.is_tracing():
+        return None
+    if (program := _program_of(parameters["jaxpr"])) is None:
+        return None
+    if not is_transformed:
+        return program.call(parameters, run)
+    for session in program.holders():
+        session.ran_without_jit = session.was_transformed_without_jit = True
+    return None
+
+
+@guarded
+def _program_of(jaxpr: Any) -> Program | None:
+    """One without layers may still be the optimizer or a region of a step."""
+    if jaxpr not in _programs:
+        matters = jaxprs.labels_in(jaxpr) or any(map(jaxprs.phase_of, jaxprs.equations_in(jaxpr)))
+        _programs[jaxpr] = Program(Description(jaxpr)) if matters else None
+    return _programs[jaxpr]
+
+
+class Program:
+    """It has a copy for each set of timed models, and each stack of scopes that it is called in."""
+
+    def __init__(self, description: Description) -> None:
+        self._description = description
+        self._layers = [each for each in description.scopes if each.kind is Kind.LAYER]
+        self._mode: Mode = "train" if any(each.backward for each in self._layers) else "predict"
+        self._copies: dict[Hashable, MarkedCopy | None] = {}  # None if it cannot be marked
+        self._holders: tuple[int, list[JaxSession]] = (-1, [])
+        self._has_run_untouched = False
+        outputs = enumerate(private_jax.opened(description.jaxpr).outvars)
+        sizes = {index: getattr(each.aval, "size", _SMALL) for index, each in outputs}
+        self._small_result = min(
+            filter(lambda x: sizes[x] < _SMALL, sizes), key=sizes.get, default=None
+        )  # type: ignore[arg-type]
+
+    def holders(self) -> list[JaxSession]:
+        """The sessions of which it calls some layer."""
+        if self._holders[0] != sessions.changes:
+            layers = {
+                id(x): x
+                for each in self._layers
+                if each.subject and (x := each.subject()) is not None
+            }
+            found = {each: None for layer in layers.values() for each in sessions.holding(layer)}
+            self._holders = sessions.changes, list(found)
+            self._copies = {k: x for k, x in self._copies.items() if x and x.is_current}
+        return [each for each in self._holders[1] if not each.stopped]
+
+    def call(self, parameters: dict[str, Any], run: Run) -> Any:
+        tracker, holders = thread.tracker, self.holders()
+        if tracker.eager_calls:
+            return self._run_untouched(run)
+        choice, sample, failed = Scope(Kind.UNTIMED), None, True
+        try:
+            if any(sampling.is_undecided(each, tracker) for each in holders):
+                with queue.Batch():
+                    sample = sampling.Sample(tracker, choice, holders, id(self), self._mode, 1)
+            in_step = (at.replica.session for at in tracker.positions.values() if at.in_step)
+            left_out = (*choice.untimed, *tracker.untimed)
+            timed = [x for x in dict.fromkeys((*holders, *in_step)) if x not in left_out]
+            results = (
+                self._run(parameters, run, tracker, timed) if timed else self._run_untouched(run)
+            )
+            failed = False
+        finally:
+            if sample:
+                with queue.Batch():
+                    sample.end(failed)
+        for session in holders:
+            tracker.last_model = session.model
+            if self._small_result is not None:
+                session.latest_results[threading.get_ident()] = results[self._small_result]
+        tracker.collect_if_between_steps()
+        return results
+
+    def _run(
+        self, parameters: dict[str, Any], run: Run, tracker: JaxTracker, timed: Sequence[Any]
+    ) -> Any:
+        stack = tracker.stack
+        key = (*timed, *((x.kind, x.name, x.mode, x.phase, x.subject) for x in stack))
+        if key not in self._copies:
+            self._copies[key] = _make_copy(self._description, parameters, timed, stack)
+        while copy := self._copies[key]:
+            try:
+                return copy.run(run, tracker)
+            except NotCompiled as error:
+                cause = error.__cause__
+            except Exception as error:
+                if copy.has_compiled:  # the step itself has failed, and may have used its operands
+                    raise
+                cause = error
+            if not isinstance(cause, HidesLayers):
+                break
+            self._copies[key] = _make_copy(self._description, parameters, timed, stack, apart=True)
+        results = self._run_untouched(run)  # which raises, if the fault is not layerclock's
+        if copy:
+            self._copies[key] = None
+            _explain(timed, parameters["name"], cause)
+        return results
+
+    def _run_untouched(self, run: Run) -> Any:
+        results = run({}, self._has_run_untouched)
+        self._has_run_untouched = True
+        return results
+
+
+_make_copy = guarded(MarkedCopy)
+
+
+def _explain(timed: Sequence[JaxSession], name: str, error: Any) -> None:
+    log.debug("layerclock: a program could not be marked", exc_info=error)
+    for session in timed:
+        session.complain(f"The compiled function {name!r} runs untimed: {gist(error)}.")

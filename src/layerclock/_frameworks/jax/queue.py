@@ -1,0 +1,101 @@
+"""Write records in turn with the work of some devices, without waiting for it.
+
+Programs that one thread dispatches to the same devices run in that order. So Python's own records
+are each a run of a program of one marker, as a CUDA event would be on a stream.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache, partial
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from layerclock import _core
+from layerclock._frameworks.jax import handlers
+from layerclock._runtime.registry import guarded
+
+Devices: TypeAlias = tuple[Any, ...]
+
+_call = jax.stages.Compiled.__call__  # without the hook for the user's executables
+
+
+class _Held(threading.local):
+    stamps: dict[Devices, list[list[int]]] | None = None  # for each device
+
+
+_held = _Held()
+
+
+class Batch:
+    """The records of a `with` block go into one run."""
+
+    _is_outermost = False
+
+    def __enter__(self) -> None:
+        if _held.stamps is None:
+            self._is_outermost, _held.stamps = True, {}
+
+    @_core.repeat_if_interrupted
+    def __exit__(self, *_: object) -> None:
+        if self._is_outermost and _held.stamps is not None:
+            held, _held.stamps = _held.stamps, None
+            for devices, stamps in held.items():
+                _dispatch(devices, tuple(map(tuple, stamps)))
+
+
+def write(devices: Devices, index: int, stamps: Sequence[int]) -> None:
+    """On one of `devices`, after the programs that run on all of them."""
+    with Batch():
+        assert _held.stamps is not None
+        _held.stamps.setdefault(devices, [[] for _ in devices])[index] += stamps
+
+
+def wait_for(devices: Devices) -> None:
+    """Until they have done all that this thread has given them."""
+    _marker(devices, ((),) * len(devices))().block_until_ready()
+
+
+def default_device() -> Any:
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+@guarded
+def _dispatch(devices: Devices, stamps: tuple[tuple[int, ...], ...]) -> None:
+    _marker(devices, stamps)()
+
+
+@lru_cache(maxsize=4096)
+def _marker(devices: Devices, stamps: tuple[tuple[int, ...], ...]) -> Callable[[], Any]:
+    program, sharding = _program(devices)
+    parts = [_apart(jax.device_put, np.zeros(1, np.int32), each) for each in devices]
+    for part, own in zip(parts, stamps, strict=True):
+        handlers.list_stamps(part.unsafe_buffer_pointer(), own)
+    return partial(_call, program, jax.make_array_from_single_device_arrays((1,), sharding, parts))
+
+
+@cache
+def _program(devices: Devices) -> tuple[Any, Any]:
+    sharding = NamedSharding(Mesh(np.array(devices), "devices"), PartitionSpec())
+
+    def layerclock_marker(key: Any) -> Any:
+        return jax.ffi.ffi_call(handlers.WRITE, key)(key)
+
+    def compile() -> Any:
+        key = jax.ShapeDtypeStruct((1,), np.int32, sharding=sharding)
+        with jax.disable_jit(False):
+            return jax.jit(layerclock_marker, out_shardings=sharding).lower(key).compile()
+
+    return _apart(compile), sharding
+
+
+def _apart(function: Callable[..., Any], *args: Any) -> Any:
+    """From the user's mesh, transformations and settings, which are all those of a thread."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *args).result()
