@@ -31,6 +31,7 @@ _BEGINS = (
     Signal.REGION,
     Signal.SKIP_BEGIN,
     Signal.PHASE,
+    Signal.FETCH,
 )
 _UPDATES_WAITED = 4  # a call's backward pass may come after the update of another optimizer
 
@@ -52,6 +53,7 @@ class Step:
     # In the user's own loop, what lies around the calls. `LoopSteps` puts them together.
     role: Literal["fetch", "phase", "untimed call", "loop"] | None = None
     thread: int = 0
+    left_out: bool = False  # a trainer's fetch for a run that `every` does not time
     updated_at: int = 0  # when an optimizer updated the weights in it
     own: float = 0.0  # of a "loop": the seconds of `wall` that are layerclock's own
     # What `WallClock` has found.
@@ -91,6 +93,7 @@ class _Thread:
     unread: Records | None = None  # the records since the last signal
     last_call: Step | None = None  # of the model, in the user's own loop
     next_step: Step | None = None  # holds the regions that came before it
+    fetch: Step | None = None  # a trainer's, which waits for its run
     part: int | None = None  # of the call that is about to begin
     in_region: bool = False
     skipping: bool = False  # the last call is not timed, and has not had its backward pass
@@ -134,7 +137,7 @@ class StepCutter:
     def forget_waiting(self) -> None:
         """Forget the steps that have ended, and have not been given out."""
         for thread in self._threads.values():
-            thread.ended = None
+            thread.ended = thread.fetch = None
         self._calls.clear()
         self._waiting.clear()
         self._updates.clear()
@@ -186,7 +189,7 @@ class StepCutter:
             start = end + 1
         thread.unread = records[start:] if thread.step else None
         goes_on = thread.step or thread.next_step or thread.skipping or thread.part is not None
-        if goes_on or thread.last_call in self._waiting:
+        if goes_on or thread.fetch or thread.last_call in self._waiting:
             self._threads[number] = thread
         if len(self._threads) > 2 * MAX_WAITING_CALLS:  # threads come and go
             self._threads = {
@@ -212,6 +215,8 @@ class StepCutter:
         # If Ctrl-C struck just as a step ended, the next begins with no end in between.
         is_cut_off = signal in _BEGINS and not (thread.in_region and signal == Signal.SKIP_BEGIN)
         aborted = step is not None and (signal == Signal.ABORT or is_cut_off)
+        if aborted and step is thread.fetch:  # the trainer's data has run out
+            aborted, thread.fetch = False, None
         self.dropped.aborted += aborted and not (step and step.role)  # as a loader that has run out
         thread.step = thread.ended = thread.part = None
         thread.in_region = signal == Signal.REGION
@@ -230,8 +235,13 @@ class StepCutter:
         if signal == Signal.RUN_BEGIN:
             mode, in_fit = read_run_tag(key[1])
             # Between a trainer's steps, a region's time is already that of the callbacks.
-            thread.step = (thread.next_step if mode is None else None) or Step(mode, in_fit)
+            before = thread.next_step if mode is None else self._take_fetch(thread, mode)
+            thread.step = before or Step(mode)
+            thread.step.in_fit = in_fit
             thread.last_call, thread.next_step, thread.skipping = None, None, False
+        elif signal == Signal.FETCH:
+            self._take_fetch(thread, None)
+            thread.step = thread.fetch = Step(read_run_tag(key[1])[0])
         elif signal == Signal.STEP_END:
             thread.ended = step
             thread.step = Step(read_run_tag(key[1])[0], step.in_fit if step else in_fit)
@@ -244,6 +254,7 @@ class StepCutter:
             thread.step = None if thread.skipping else self._host_of_region(thread, bool(key[1]))
         elif signal == Signal.SKIP_BEGIN:
             thread.last_call, thread.next_step, thread.skipping = None, None, True
+            self._take_fetch(thread, None, left_out=True)
             if self._waiting_phases:
                 self._begin_phase("untimed call", key[0])
         elif signal == Signal.PHASE:
@@ -251,6 +262,17 @@ class StepCutter:
             thread.last_call = None if key[1] else thread.last_call
         elif signal == Signal.SKIP_END:
             thread.skipping = False
+
+    def _take_fetch(
+        self, thread: _Thread, mode: Mode | None, left_out: bool = False
+    ) -> Step | None:
+        """The fetch for a run of this mode. Any other is given out alone, as time between steps."""
+        fetch, thread.fetch = thread.fetch, None
+        if fetch is None or fetch.mode == mode:
+            return fetch
+        fetch.left_out = left_out
+        self._finished.append(fetch)
+        return None
 
     def _begin_phase(self, role: Literal["fetch", "phase", "untimed call"], thread: int) -> Step:
         """It waits in line with the calls, so that all are given out in order."""

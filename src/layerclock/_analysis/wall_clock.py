@@ -104,7 +104,7 @@ class WallClock:
     def carry(self, step: Step, is_untimed: bool) -> None:
         """For a step that is left out, or in which the model did not run."""
         gap = merge_gaps(self._carried[step.loop], *step.gaps)
-        add_to(gap, "untimed" if is_untimed else "between", step.wall)
+        add_to(gap, "untimed" if is_untimed or step.left_out else "between", step.wall)
         add_to(gap, STEPS, is_untimed)
 
     def gap_of(self, step: Step, mode: Mode, is_first: bool, is_compiled: bool) -> Gap:

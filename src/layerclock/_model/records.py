@@ -87,6 +87,9 @@ class Signal(IntEnum):
     PHASE = -17  # a phase outside the calls begins; tag 1 if it fetches a batch
     UPDATE = -18  # an optimizer has updated the weights. It does not end the phase that it is in.
 
+    # A trainer fetches the batches of its next run, which this time joins. It has a `run_tag`.
+    FETCH = -19
+
 
 class Fault(IntEnum):
     """Why a marker on a GPU has no device time. The values are the recorder's."""

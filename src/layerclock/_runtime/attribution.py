@@ -61,13 +61,14 @@ class Attribution:
             self._children.setdefault(phase, self._with_phase(phase))
         return self._children[phase]
 
-    def as_a_whole(self) -> Attribution:
-        """For code whose parts cannot be told apart."""
-        if None not in self._children:
-            child = self._child(Attribution.as_a_whole)
+    def as_a_whole(self, runs_model: bool = False) -> Attribution:
+        """For code whose parts cannot be told apart. The model's own call may be one of those."""
+        if (key := (None, runs_model)) not in self._children:
+            in_model = runs_model or self.payer.in_model
+            child = self._child(lambda outer: outer.as_a_whole(runs_model), in_model=in_model)
             child.sealed = child._is_whole = True
-            self._children.setdefault(None, child)
-        return self._children[None]
+            self._children.setdefault(key, child)
+        return self._children[key]
 
     def mirrored(self, start: Attribution) -> Attribution:
         """Who pays for the gradients of this node's work, in a backward pass begun at `start`.

@@ -27,8 +27,13 @@ class OpenScope:
         scope: Scope,
         starting: Sequence[Session] = (),
         mode: Mode | None = None,
+        trainer_steps: int | None = None,
     ) -> None:
-        """The models of `starting` may begin a step here, or join a region."""
+        """The models of `starting` may begin a step here, or join a region.
+
+        `trainer_steps` is the number of steps in a call of a trainer's step function.
+        """
+        self._trainer_steps = trainer_steps
         self._tracker, self.scope, self._starting, self._mode = tracker, scope, starting, mode
         self._sample: Sample | None = None
 
@@ -48,7 +53,9 @@ class OpenScope:
     def _enter(self, starting: Sequence[Session], mode: Mode | None) -> None:
         tracker, scope = self._tracker, self.scope
         if starting and scope.kind not in (Kind.REGION, Kind.PHASE):
-            self._sample = Sample(tracker, scope, starting, scope.kind, scope.mode or mode)
+            self._sample = Sample(
+                tracker, scope, starting, scope.kind, scope.mode or mode, self._trainer_steps
+            )
         tracker.untimed += scope.untimed
         timed = (each for each in starting if each not in tracker.untimed)
         tracker.move_to(positions.enter(self._outer, scope, timed), scope)

@@ -58,7 +58,7 @@ class Position:
             )
         if kind is Kind.OPAQUE or kind is Kind.REPLICA:
             is_own = kind is Kind.REPLICA and scope.replica == self.replica.index
-            return self if is_own else self._charging(at.as_a_whole())
+            return self if is_own else self._charging(at.as_a_whole(is_model))
         starts_step = not scope.backward and (is_model or kind is Kind.STEP_BLOCK)
         return self._in_step_of(scope) if starts_step else self
 

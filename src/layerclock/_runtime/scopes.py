@@ -34,7 +34,7 @@ class Scope:
 
     kind: Kind
     subject: weakref.ref[Any] | None = None  # the layer that is called, or the model concerned
-    mode: Mode | None = None
+    mode: Mode | None = None  # of a run. A phase outside any step that has one joins the next run.
     in_fit: bool = False
     phase: Phase = "other"
     name: str = ""

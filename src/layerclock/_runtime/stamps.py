@@ -72,6 +72,8 @@ def signals_for_move(
 def _joining(owner: Scope, is_new: bool) -> tuple[int, int]:
     if owner.kind is Kind.REGION or owner.recomputed:
         return Signal.REGION, int(owner.backward or owner.recomputed)
+    if owner.in_own_loop and owner.mode:
+        return Signal.FETCH, run_tag(owner.mode)
     if owner.in_own_loop:
         return Signal.PHASE, int(owner.phase == "data")
     if owner.kind is Kind.LAYER:
