@@ -9,8 +9,11 @@ import sys
 from importlib.util import find_spec
 
 import pytest
+from keras_backend import BACKEND, is_installed
 
 import layerclock
+from layerclock._frameworks.keras.session import KerasSession
+from layerclock._runtime.registry import Registry
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -22,14 +25,17 @@ if _HIDES_GPUS:
 
 HAS_TENSORFLOW = find_spec("tensorflow") is not None
 _NEEDS = {
-    "keras": "tensorflow",
-    "tensorflow": "tensorflow",
+    "keras": "keras:tensorflow",
+    "keras_backends": f"keras:{BACKEND}",
+    "tensorflow": "keras:tensorflow",
     "torch": "torch",
+    "torch/test_keras.py": "keras:torch",
     "concrete": "concrete",
 }
-collect_ignore = [
-    f"frameworks/{name}" for name, library in _NEEDS.items() if not find_spec(library)
-]
+collect_ignore = [f"frameworks/{name}" for name, need in _NEEDS.items() if not is_installed(need)]
+
+if BACKEND:
+    import keras
 
 if find_spec("torch"):
     from layerclock._frameworks.torch import node_observer
@@ -37,11 +43,9 @@ if find_spec("torch"):
     node_observer.load()  # in a first run this compiles it, with a message
 
 if HAS_TENSORFLOW:
-    import keras
     import tensorflow as tf
 
     from layerclock._frameworks.tensorflow.op import op_library
-    from layerclock._frameworks.tensorflow.session import sessions
 
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
@@ -96,11 +100,12 @@ def complaints():
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: messages.append(record.getMessage())
     logging.getLogger("layerclock").addHandler(handler)
-    if HAS_TENSORFLOW:
+    if BACKEND:
         keras.backend.clear_session(free_memory=False)
     yield messages
     logging.getLogger("layerclock").removeHandler(handler)
     unexpected = list(messages)
-    for session in list(sessions.values()) if HAS_TENSORFLOW else ():
-        layerclock.remove(session.model())
+    for session in [each for registry in Registry.instances for each in registry.values()]:
+        if isinstance(session, KerasSession):
+            layerclock.remove(session.model())
     assert unexpected == []

@@ -1,7 +1,6 @@
-from importlib.util import find_spec
-
 import pytest
 from drivers import EAGER, TRACED
+from keras_backend import is_installed
 
 from layerclock._frameworks import autosave
 from layerclock._runtime.registry import Registry
@@ -10,7 +9,7 @@ DRIVERS = EAGER | TRACED
 
 
 def installed(drivers):
-    return [name for name, (library, _) in drivers.items() if find_spec(library)]
+    return [name for name, (library, _) in drivers.items() if is_installed(library)]
 
 
 @pytest.fixture(params=installed(DRIVERS))

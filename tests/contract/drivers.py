@@ -108,11 +108,11 @@ class TensorFlowDriver(Driver):
         return layer
 
     def layer(self, name, method):
-        base, call = (
-            (self.keras.layers.Layer, "call") if self.keras else (self.tf.Module, "__call__")
-        )
         unconverted = self.tf.autograph.experimental.do_not_convert(method)
-        layer = type("Layer", (base,), {call: lambda self, x: unconverted(self, x)})(name=name)
+        if self.keras:
+            return keras_layer(self.keras, name, unconverted)
+        call = {"__call__": lambda self, x: unconverted(self, x)}
+        layer = type("Layer", (self.tf.Module,), call)(name=name)
         layer.built = True
         return layer
 
@@ -138,16 +138,7 @@ class TensorFlowDriver(Driver):
         return model(self.tf.constant(X)).numpy()
 
     def optimizer_step(self, action):
-        """A function that steps an optimizer, whose update calls `action`."""
-        tf, keras = self.tf, importlib.import_module("keras")
-
-        class Optimizer(keras.optimizers.SGD):
-            def update_step(self, *_):
-                action()
-
-        optimizer, weight = Optimizer(), keras.Variable(0.0)
-        optimizer.build([weight])
-        return lambda: optimizer.apply([tf.constant(0.0)], [weight])
+        return keras_optimizer_step(importlib.import_module("keras"), action)
 
     def weights(self, model):
         return [weight.numpy() for weight in model.trainable_variables]
@@ -186,7 +177,7 @@ class TorchDriver(Driver):
                 loss = (forward or model)(torch.tensor(X)).square().mean()
                 with backward() if backward else torch.enable_grad():
                     loss.backward()
-                for weight in model.parameters():
+                for weight in self.parameters(model):
                     if weight.grad is not None:
                         weight.data -= 0.1 * weight.grad
             return loss.item()
@@ -205,7 +196,10 @@ class TorchDriver(Driver):
         return Optimizer([self.torch.zeros(1)], {}).step
 
     def weights(self, model):
-        return [weight.detach().numpy() for weight in model.parameters()]
+        return [weight.detach().numpy() for weight in self.parameters(model)]
+
+    def parameters(self, model):
+        return list(model.parameters())
 
     def watched(self, x, forward, backward):
         class Watched(self.torch.autograd.Function):
@@ -222,15 +216,59 @@ class TorchDriver(Driver):
         return Watched.apply(x)
 
 
+class KerasTorchDriver(TorchDriver):
+    name = "keras"
+
+    def __init__(self):
+        super().__init__()
+        self.keras = importlib.import_module("keras")
+
+    def dense(self, name, initial, tap):
+        layer = self.layer(name, lambda self, x: tap(x @ self.weight.value).tanh())
+        layer.weight = layer.add_weight(name="weight", shape=(4, 4))
+        layer.weight.assign(initial)
+        return layer
+
+    def layer(self, name, method):
+        return keras_layer(self.keras, name, method)
+
+    def parameters(self, model):
+        return [weight.value for weight in model.trainable_weights]
+
+    def optimizer_step(self, action):
+        return keras_optimizer_step(self.keras, action)
+
+
+def keras_layer(keras, name, method):
+    layer = type("Layer", (keras.layers.Layer,), {"call": lambda self, x: method(self, x)})(
+        name=name
+    )
+    layer.built = True
+    return layer
+
+
+def keras_optimizer_step(keras, action):
+    """A function that steps an optimizer, whose update calls `action`."""
+
+    class Optimizer(keras.optimizers.SGD):
+        def update_step(self, *_):
+            action()
+
+    optimizer, weight = Optimizer(), keras.Variable(0.0)
+    optimizer.build([weight])
+    return lambda: optimizer.apply([keras.ops.zeros(())], [weight])
+
+
 # By name: the library that it needs, and how to make it.
 EAGER = {
-    "keras": ("tensorflow", lambda: TensorFlowDriver("keras", True)),
+    "keras": ("keras:tensorflow", lambda: TensorFlowDriver("keras", True)),
     "tf_keras": ("tf_keras", lambda: TensorFlowDriver("tf_keras", True)),
     "module": ("tensorflow", lambda: TensorFlowDriver("module", True)),
     "torch": ("torch", TorchDriver),
+    "keras-torch": ("keras:torch", KerasTorchDriver),
 }
 TRACED = {
-    "keras-graph": ("tensorflow", lambda: TensorFlowDriver("keras", False)),
+    "keras-graph": ("keras:tensorflow", lambda: TensorFlowDriver("keras", False)),
     "tf_keras-graph": ("tf_keras", lambda: TensorFlowDriver("tf_keras", False)),
     "module-graph": ("tensorflow", lambda: TensorFlowDriver("module", False)),
 }

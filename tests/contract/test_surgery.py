@@ -1,7 +1,7 @@
 """A row is a path in the model as it is now, and time that was recorded stays visible."""
 
 import pytest
-from drivers import Dense, TorchDriver, net
+from drivers import Dense, net
 from observing import PATHS, counts, nested, trained
 
 import layerclock
@@ -74,12 +74,12 @@ def test_a_layer_is_replaced_in_a_container_that_is_never_called(eager):
 
 
 def test_two_layers_that_swap_places(eager):
-    """A difference: PyTorch names a layer by its attribute, and TensorFlow by the layer itself."""
+    """A difference: PyTorch names a layer by its attribute, and the others by the layer itself."""
     model = trained(eager, net(lambda x, a, b: a(x), a=Dense(), b=Dense()))
     model.a, model.b = model.b, model.a
     eager.train(model, 3)
     by_attribute, by_name = {"a": (1, 5, 5), "b": (0, 0, 0)}, {"a": (1, 2, 2), "b": (1, 3, 3)}
-    assert counts(model) == (by_attribute if isinstance(eager, TorchDriver) else by_name)
+    assert counts(model) == (by_attribute if eager.name == "torch" else by_name)
 
 
 @pytest.mark.parametrize("new_names", [False, True])

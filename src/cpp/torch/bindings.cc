@@ -68,7 +68,7 @@ void BindTorch(py::module_& module) {
            [](BackwardPass& pass, int64_t number, py::handle) { pass.BeforeNode(number); })
       .def("finish", &BackwardPass::Finish)
       .def("stop", &BackwardPass::Stop);
-  module.def("module_call", [](py::object original, py::object call_method, py::str compiled,
+  module.def("module_call", [](py::object original, py::object call_method, py::object compiled,
                                py::str children, py::object tensor_type, py::object next_number,
                                py::object raw_stream, py::object compiler_is_watching,
                                py::object call_unknown, py::object leave) {

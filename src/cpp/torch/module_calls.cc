@@ -11,7 +11,7 @@ py::object Checked(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-py::object Attribute(py::handle object, const py::str& name) {
+py::object Attribute(py::handle object, py::handle name) {
   return Checked(PyObject_GetAttr(object.ptr(), name.ptr()));
 }
 
@@ -26,7 +26,8 @@ PyObject* Target(const py::weakref& reference) {
 }
 
 bool IsUncompiled(const ModuleCalls& calls, PyObject* module) {
-  return Attribute(module, calls.compiled_attribute).is_none();
+  return calls.compiled_attribute.is_none() ||
+         Attribute(module, calls.compiled_attribute).is_none();
 }
 
 PyObject* Run(const ModuleCalls& calls, PyObject* module, PyObject* args, PyObject* kwargs,

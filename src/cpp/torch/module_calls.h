@@ -12,7 +12,8 @@ struct ModuleCalls {
   py::object original;  // the `__call__` that was replaced
   // If that is PyTorch's own, the method that it calls. Going there directly saves a Python frame.
   py::object call_method;
-  py::str compiled_attribute, children_attribute;
+  py::object compiled_attribute;  // None where `original` itself sees to a compiled module
+  py::str children_attribute;
   py::object tensor_type, next_number, raw_stream, compiler_is_watching;
   py::object call_unknown;  // (module, args, kwargs)
   py::object leave;         // (module, args, output, frame, attribution), if anything is unusual

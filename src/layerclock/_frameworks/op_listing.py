@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from layerclock._analysis.costs import with_descendants
@@ -22,6 +22,19 @@ class Run(Protocol):
     def step(self) -> None: ...
     def reset(self) -> None: ...
     def profile(self) -> Profile: ...
+
+
+def check_is_one_batch(batch: Any, *datasets: type) -> None:
+    if isinstance(batch, (Iterator, *datasets)) or hasattr(batch, "on_epoch_end"):
+        raise TypeError(
+            f"Pass one batch, not a {type(batch).__name__}: x, y = next(iter(dataset)) gives one."
+        )
+
+
+def stand_in_note(has_labels: bool) -> str:
+    """For a model that has a loss only if it was compiled with one."""
+    cause = "the model has no compiled loss" if has_labels else "there is no y"
+    return f"The loss is a stand-in, a mean square, as {cause}."
 
 
 def warm_up(run: Run, layer: Any) -> str | None:

@@ -39,7 +39,7 @@ class ScriptWatch:
         self._all: list[_Used] = []
         self._autosave: Autosave | None = None
         self._refused: set[str] = set()
-        self.before_first_model: Callable[[], None] = lambda: None
+        self.before_instrumenting: Callable[[Any], None] = lambda model: None
         sys.meta_path[:0] = [
             AfterImport(library, partial(follow, self))
             for entry in FRAMEWORKS
@@ -60,6 +60,7 @@ class ScriptWatch:
             if used is None or used.model() is not model:
                 if not trains and any(each.is_trained for each in self._all):
                     return None
+                self.before_instrumenting(model)
                 # The script may have instrumented it with settings of its own.
                 session = framework.sessions.get(id(model))
                 session = session or framework.instrument(model, self._selection)

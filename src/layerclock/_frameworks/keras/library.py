@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from numbers import Number
 from typing import Any, Protocol
 
-from layerclock._frameworks.patching import Function, defining_class
+from layerclock._frameworks.patching import Function, defining_class, patch
 from layerclock._frameworks.versions import keras_backend, keras_complaint
 from layerclock._model.records import Phase
 
@@ -30,6 +30,10 @@ class KerasLibrary(Protocol):
     node_type: type  # of whatever can have a row
 
     # Hooks
+
+    def patch(self, undo: ExitStack, owner: Any, name: str, hook: Function) -> None:
+        """For a method that runs within a step, where the backend's compiler may meet it."""
+        patch(undo, owner, name, hook)
 
     def hook_layer_calls(self, undo: ExitStack, hook: Function) -> None:
         """`hook(original, layer, ...)` calls a layer, or an operation of a functional model."""

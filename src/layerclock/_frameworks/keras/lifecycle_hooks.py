@@ -77,7 +77,8 @@ def _hook_event(event: Patch, library: KerasLibrary, sessions: Sessions, hook: F
 
     @functools.wraps(original)
     def dispatch(callbacks: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (session := sessions.get(id(library.model_of(callbacks)))) is None or event.is_buried:
+        session = sessions.get(id(library.model_of(callbacks)))
+        if not isinstance(session, KerasSession) or event.is_buried:
             return original(callbacks, *args, **kwargs)
 
         def send() -> float:

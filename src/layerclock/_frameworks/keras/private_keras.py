@@ -11,7 +11,7 @@ from keras.src.backend.common.keras_tensor import any_symbolic_tensors
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from layerclock._frameworks.keras.library import KerasLibrary, leaves_of
-from layerclock._frameworks.patching import Function, patch
+from layerclock._frameworks.patching import Function
 from layerclock._model.records import Phase
 
 
@@ -45,9 +45,9 @@ class Keras3(KerasLibrary):
 
             return hook(call, layer, *args, **kwargs), *new_state
 
-        patch(undo, keras.Layer, "__call__", hook)
-        patch(undo, keras.Layer, "stateless_call", call_statelessly)
-        patch(undo, keras.Operation, "__call__", call_operation)
+        self.patch(undo, keras.Layer, "__call__", hook)
+        self.patch(undo, keras.Layer, "stateless_call", call_statelessly)
+        self.patch(undo, keras.Operation, "__call__", call_operation)
 
     def phase_methods(self) -> dict[Phase, list[tuple[type, str]]]:
         base = self.defining("_compute_loss")

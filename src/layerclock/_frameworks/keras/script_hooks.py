@@ -42,9 +42,11 @@ def _hook(watch: ScriptWatch, calls: _Calls, base: Any, method: str) -> None:
 
     @wraps(getattr(base, method))
     def hooked(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_use = not calls.depth and (trains is not None or not _only_builds(args, kwargs))
-        framework = watch.notice(model, trains, has_end=bool(loop)) if is_use else None
         call = partial(own, model) if own else getattr(super(base, model), method)
+        if calls.depth:  # nothing is changed here, as a compiler may be tracing this call
+            return call(*args, **kwargs)
+        is_use = trains is not None or not _only_builds(args, kwargs)
+        framework = watch.notice(model, trains, has_end=bool(loop)) if is_use else None
         if own and framework and loop:  # the usual hook on this loop came too late for this call
             call = partial(follow_loop, loop, framework.sessions, own, model)
         calls.depth += 1

@@ -34,10 +34,15 @@ class KerasSession(Session):
         self.uncounted = dict.fromkeys(MODES, 0)  # the batches whose samples are yet to be counted
 
     def caveats(self) -> list[str]:
-        return keras_caveats(library.module) if (library := libraries.of(self.model())) else []
+        library = libraries.of(self.model())
+        return [*super().caveats(), *(keras_caveats(library.module) if library else ())]
 
     def advice(self) -> str:
         return "Run fit, evaluate, predict or your own loop first."
+
+    def note_step_function(self, model: Any, mode: Mode) -> None:
+        """Keras has just made it, with the settings that the model has now."""
+        self.steps_per_execution = libraries.steps_per_execution(model)
 
     def is_in_fit(self, mode: Mode) -> bool:
         """Whether the step function that is called now runs a batch of a `fit`."""

@@ -22,7 +22,7 @@ def install(undo: ExitStack, library: KerasLibrary, sessions: Sessions, hook: Fu
         result = original(model, *args, **kwargs)
         if (made := getattr(model, name)) is before or (session := sessions.get(id(model))) is None:
             return result
-        session.steps_per_execution = library.steps_per_execution(model)
+        session.note_step_function(model, mode)
         hooked: Any = wrap(made, partial(hook, weakref.ref(model), mode))
         hooked.layerclock_replaced = None
         setattr(model, name, hooked)

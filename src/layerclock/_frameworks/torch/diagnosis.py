@@ -8,14 +8,15 @@ from contextlib import ExitStack
 import torch
 
 from layerclock._errors import LayerclockError, gist
-from layerclock._frameworks.protocol import FAILED
+from layerclock._frameworks.keras import self_test
+from layerclock._frameworks.protocol import FAILED, Framework
 from layerclock._frameworks.torch import node_observer
 from layerclock._frameworks.torch.isolated_run import IsolatedRun
 
 _STEPS = 3
 
 
-def lines() -> Iterator[tuple[str, str]]:
+def lines(framework: Framework) -> Iterator[tuple[str, str]]:
     gpus = range(torch.cuda.device_count())
     for gpu in gpus:
         yield f"GPU:{gpu}", f"{torch.cuda.get_device_name(gpu)}, timed by CUDA events"
@@ -30,6 +31,8 @@ def lines() -> Iterator[tuple[str, str]]:
             fault = gist(error)
         title = f"PyTorch on {device}"
         yield "Self-test", f"{FAILED}{title}: {fault}" if fault else f"passed: {title}"
+    if self_test.runs_on("torch"):
+        yield from self_test.lines(framework, "keras", ["eager"])
 
 
 def _failure(device: str) -> str | None:

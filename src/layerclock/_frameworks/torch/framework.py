@@ -9,6 +9,9 @@ from typing import Any
 import torch
 
 from layerclock._export.rank_files import Rank
+from layerclock._frameworks.keras import step_functions, summaries
+from layerclock._frameworks.keras.library import libraries
+from layerclock._frameworks.keras.session import KerasSession
 from layerclock._frameworks.protocol import Framework
 from layerclock._frameworks.torch import (
     anatomy,
@@ -20,7 +23,7 @@ from layerclock._frameworks.torch import (
     ranks,
 )
 from layerclock._frameworks.torch.compiled import installing
-from layerclock._frameworks.torch.layer_bench import Runner
+from layerclock._frameworks.torch.layer_runner import Runner
 from layerclock._frameworks.torch.session import TorchSession, key_of, sessions
 from layerclock._frameworks.torch.tracker import thread
 from layerclock._microbench.runner import LayerRunner
@@ -33,6 +36,7 @@ from layerclock._runtime.selection import Selection
 
 class PyTorch(Framework):
     sessions = sessions
+    open_summaries = staticmethod(summaries.open_folder)
 
     def instrument(self, model: Any, selection: Selection) -> TorchSession:
         model = private_torch.uncompiled(model)
@@ -41,6 +45,10 @@ class PyTorch(Framework):
                 session.encrypted = type(runs)(model, selection, runs.plan)
             instrumenting.install_hooks()
             sessions.install(installing.install)
+            if isinstance(session, KerasSession) and isinstance(previous, KerasSession):
+                session.take_over(previous)
+            elif isinstance(session, KerasSession):
+                step_functions.renew(model)
         return session
 
     def report(self, model: Any, mode: Mode | None) -> Profile:
@@ -52,9 +60,19 @@ class PyTorch(Framework):
             each.clear()
 
     def remove(self, model: Any) -> None:
-        sessions.remove(key_of(model))
+        if isinstance(sessions.remove(key_of(model)), KerasSession):
+            step_functions.restore(private_torch.uncompiled(model))
         if not sessions:
             installing.forget_marked_code()
+
+    def find_libraries(self) -> None:
+        libraries.refresh("torch", {"keras": "layerclock._frameworks.torch.keras.private_keras"})
+
+    def records_gradients(self) -> bool:
+        """Within another model's step, it is only a part of that."""
+        tracker = thread.tracker
+        in_step = tracker.untimed or any(at.in_step for at in tracker.positions.values())
+        return bool(torch.is_grad_enabled()) and not in_step
 
     def enter(self, scope: Scope) -> AbstractContextManager[object]:
         if private_torch.compiler_is_watching():
@@ -80,7 +98,7 @@ class PyTorch(Framework):
         return f"The node observer for PyTorch {torch.__version__} is {str(path)!r}."
 
     def diagnose(self) -> Iterator[tuple[str, str]]:
-        return diagnosis.lines()
+        return diagnosis.lines(self)
 
     def ops(self, *arguments: Any) -> Ops:
         return model_ops.ops(*arguments)

@@ -29,7 +29,8 @@ def gpu_that_made(outputs: Sequence[Any]) -> int | None:
 
 def home_of(model: Any, batch: Any = None) -> int | None:
     """The GPU on which a step starts, or None for the CPU."""
-    weight = next(chain(model.parameters(), model.buffers()), None)
+    weights = torch.nn.Module.named_parameters(model)  # a Keras layer's own would change it
+    weight = next(chain((each for _, each in weights), model.buffers()), None)
     tensors = [each for each in (batch, weight) if isinstance(each, torch.Tensor)]
     for kind in (each.device.type for each in tensors):
         if kind not in ("cpu", "cuda", "meta") or (kind == "cuda" and torch.version.hip):

@@ -51,6 +51,8 @@ def install(undo: ExitStack) -> None:
 
     def call_in_python(module: Any, args: Any, kwargs: Any) -> Any:
         """A call that the cursor cannot repeat."""
+        if isinstance(module, TorchSession.followed_elsewhere):
+            return original(module, *args, **kwargs)
         if compiler_is_watching():  # Dynamo has left this call to Python, as at a graph break
             return private_torch.around(call_unseen, original, module, args, kwargs)
         return call_unseen(original, module, args, kwargs)
@@ -58,24 +60,37 @@ def install(undo: ExitStack) -> None:
     def call_unseen(function: Function, module: Any, args: Any, kwargs: Any) -> Any:
         if is_compiling() or is_tracing() or hook.is_buried:
             return function(module, *args, **kwargs)
-        return _follow(function, module, args, kwargs)
+        return follow(function, module, args, kwargs)
 
-    call_natively = _core.module_call(
+    method = private_torch.CALL_METHOD if original is private_torch.stock_call() else None
+    compiled = private_torch.COMPILED_ATTRIBUTE
+    call_natively = repeating(original, method, compiled, call_in_python, leave)
+    for each in (call, call_in_python):
+        private_torch.hide_from_compiler(each)
+    hook.apply(functools.wraps(original)(call))
+    undo.callback(_forget_graphs)
+
+
+def repeating(
+    original: Function,
+    method: str | None,
+    compiled_attribute: str | None,
+    call_in_python: Function,
+    on_leaving: Function,
+) -> Function:
+    """A function of (cursor, module, args, kwargs). `src/cpp/torch/module_calls.h` has the rest."""
+    return _core.module_call(
         original,
-        private_torch.CALL_METHOD if original is private_torch.stock_call() else None,
-        private_torch.COMPILED_ATTRIBUTE,
+        method,
+        compiled_attribute,
         private_torch.CHILDREN_ATTRIBUTE,
         torch.Tensor,
         private_torch.next_node_number,
         private_torch.raw_stream,
         compiler_is_watching,
         call_in_python,
-        _leave,
+        on_leaving,
     )
-    for each in (call, call_in_python):
-        private_torch.hide_from_compiler(each)
-    hook.apply(functools.wraps(original)(call))
-    undo.callback(_forget_graphs)
 
 
 def _forget_graphs() -> None:
@@ -83,14 +98,14 @@ def _forget_graphs() -> None:
     thread.tracker.forget_all_moves()
 
 
-def _leave(module: Any, args: Any, output: Any, frame: Frame, outer: Attribution) -> None:
+def leave(module: Any, args: Any, output: Any, frame: Frame, outer: Attribution) -> None:
     """A call that the cursor began has raised, or has had another result than before."""
     if output is not None:
         thread.tracker.saw_output(module, output, args)
     thread.tracker.move_to(frame.at(outer))
 
 
-def _follow(original: Function, module: Any, args: Any, kwargs: Any) -> Any:
+def follow(original: Function, module: Any, args: Any, kwargs: Any) -> Any:
     if module is thread.wrapped:
         thread.wrapped = None
         return original(module, *args, **kwargs)

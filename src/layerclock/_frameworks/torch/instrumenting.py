@@ -7,6 +7,7 @@ from typing import Any
 from layerclock import _core
 from layerclock._errors import LayerclockError
 from layerclock._frameworks.concrete import hooks as concrete_hooks
+from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.torch import (
     anatomy,
     backward,
@@ -16,6 +17,8 @@ from layerclock._frameworks.torch import (
     optimizers,
     phases,
 )
+from layerclock._frameworks.torch.keras import layer_hooks, phase_hooks, step_hooks
+from layerclock._frameworks.torch.keras.session import TorchKerasSession
 from layerclock._frameworks.torch.session import TorchSession, sessions
 from layerclock._runtime.selection import Selection
 
@@ -29,7 +32,7 @@ def new_session(model: Any, selection: Selection) -> TorchSession:
     if cause := anatomy.whole_because(model):
         raise LayerclockError(f"This model runs under {cause}. {_REMEDIES[cause]}")
     gpus.home_of(model)
-    session = TorchSession(model, selection)
+    session = (TorchKerasSession if libraries.of(model) else TorchSession)(model, selection)
     session.check_patterns()
     node_observer.is_available()  # any compiling comes now, and not in the first step
     return session
@@ -39,4 +42,7 @@ def install_hooks() -> None:
     _core.forget_calls()  # another model may call the new one
     for each in (hooks, backward, optimizers, concrete_hooks):
         sessions.install(each.install)
+    for library in libraries.on("torch"):
+        for part in (layer_hooks, phase_hooks, step_hooks):
+            sessions.install(part.install, library)
     phases.hook_libraries()

@@ -11,7 +11,9 @@ import torch
 
 from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError
-from layerclock._frameworks.torch import instrumenting, private_torch
+from layerclock._frameworks.keras.library import libraries
+from layerclock._frameworks.torch import anatomy, instrumenting, private_torch
+from layerclock._frameworks.torch.keras.restore_state import VariableBackup
 from layerclock._frameworks.torch.session import sessions
 from layerclock._frameworks.torch.tensors import tensors_in
 from layerclock._frameworks.torch.tracker import thread
@@ -37,13 +39,15 @@ class IsolatedRun:
             )
         self._model, self._loss = model, loss
         self._mode: Mode = "train" if training else "predict"
-        self._weights = list(model.parameters())
+        self._weights = list(anatomy.weights_of(model))
         self.session = instrumenting.new_session(model, Selection())
         undo.callback(setattr, thread.tracker, "last_model", thread.tracker.last_model)
         undo.enter_context(sessions.isolating(self.session))
         instrumenting.install_hooks()
         undo.enter_context(restoring_random_state())
         undo.enter_context(_restoring_state(model))
+        if libraries.on("torch"):
+            VariableBackup(undo, self.session.tree.members())
         model.train(training)
 
     def step(self) -> None:
@@ -79,7 +83,7 @@ def restoring_random_state() -> Iterator[None]:
 def _restoring_state(model: Any) -> Iterator[None]:
     """Gradients, buffers such as running statistics, and each module's mode."""
     modes = [(module, module.training) for module in model.modules()]
-    gradients = [(weight, weight.grad) for weight in model.parameters()]
+    gradients = [(weight, weight.grad) for weight in anatomy.weights_of(model)]
     buffers = [
         (module, name, buffer, buffer.detach().clone())
         for module in model.modules()

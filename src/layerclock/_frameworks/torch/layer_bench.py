@@ -23,23 +23,43 @@ from layerclock._microbench.runner import Settings
 _DEFAULT_BATCH = 32
 
 
-class _Holder(torch.nn.Module):  # type: ignore[misc]
+class Holder(torch.nn.Module):  # type: ignore[misc]
     """Stands for the model, which has no row of its own."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, name: str, layer: Any, call: Callable[[Any, Any], Any]) -> None:
         super().__init__()
-        self.add_module(type(layer).__name__, layer)
+        self.add_module(name, layer)
+        self._call_layer = call
 
     def forward(self, inputs: Any) -> Any:
-        return call(next(self.children()), inputs)
+        return self._call_layer(next(self.children()), inputs)
 
 
-class LayerBench(IsolatedRun):
-    """It times a copy, so that the points of a sweep can all be ready at once."""
+class ModuleBench(IsolatedRun):
+    def __init__(self, undo: ExitStack, holder: Holder, inputs: Any, settings: Settings) -> None:
+        def loss() -> Any:
+            return stand_in_loss(
+                holder(_fresh(inputs, settings.training and settings.input_gradient))
+            )
 
-    def __init__(
+        self.bytes = sum(each.nbytes for each in (*tensors_in(inputs), *holder.parameters()))
+        with ExitStack() as own:
+            super().__init__(own, holder, loss, settings.training)
+            self.step()
+            undo.enter_context(own.pop_all())
+
+
+class Runner:
+    """The `LayerRunner` of modules."""
+
+    check_arguments = staticmethod(layer_copy.check_arguments)
+    is_channels_first = staticmethod(layer_copy.is_channels_first)
+    restoring_random_state = staticmethod(restoring_random_state)
+
+    def bench(
         self, undo: ExitStack, layer: Any, changes: Mapping[str, Any], settings: Settings
-    ) -> None:
+    ) -> ModuleBench:
+        """It times a copy, so that the points of a sweep can all be ready at once."""
         if settings.execution not in (None, "eager"):
             raise ValueError(
                 f"PyTorch is timed in eager mode, not {settings.execution!r}. Leave execution out."
@@ -52,29 +72,11 @@ class LayerBench(IsolatedRun):
         layer = copy.deepcopy(
             layer_copy.fitted(layer, changes, None if first is None else first.shape)
         )
-        holder = _Holder(layer.to(dtype) if settings.dtype and dtype.is_floating_point else layer)
+        layer = layer.to(dtype) if settings.dtype and dtype.is_floating_point else layer
+        holder = Holder(type(layer).__name__, layer, call)
         with torch.no_grad():
             holder(_fresh(inputs, False))  # which builds a lazy module
-
-        def loss() -> Any:
-            return stand_in_loss(
-                holder(_fresh(inputs, settings.training and settings.input_gradient))
-            )
-
-        self.bytes = sum(each.nbytes for each in (*tensors_in(inputs), *layer.parameters()))
-        with ExitStack() as own:
-            super().__init__(own, holder, loss, settings.training)
-            self.step()
-            undo.enter_context(own.pop_all())
-
-
-class Runner:
-    """The `LayerRunner` of PyTorch."""
-
-    bench = LayerBench
-    check_arguments = staticmethod(layer_copy.check_arguments)
-    is_channels_first = staticmethod(layer_copy.is_channels_first)
-    restoring_random_state = staticmethod(restoring_random_state)
+        return ModuleBench(undo, holder, inputs, settings)
 
     def usual_shape(self, layer: Any) -> Any:
         raise ValueError("A PyTorch module does not know the shape of its input. Pass input_shape.")

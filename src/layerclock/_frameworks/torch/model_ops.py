@@ -15,7 +15,9 @@ from torch.profiler import profile, record_function
 
 from layerclock._analysis.op_times import OpRun
 from layerclock._frameworks import op_listing
+from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.torch.isolated_run import IsolatedRun, call, stand_in_loss
+from layerclock._frameworks.torch.keras import model_loss
 from layerclock._model.ops import Ops
 from layerclock._model.records import Execution
 
@@ -23,12 +25,25 @@ _SYNC, _SYNCS = "layerclock::clock", 5
 _STAND_IN = "The loss is a stand-in, a mean square, as the model returns no loss of its own."
 
 
-def ops(model: Any, x: Any, _: Any, layer: Any, training: bool, execution: Execution | None) -> Ops:
-    """A module has no compiled loss, so labels count only if they are among its inputs."""
+def ops(model: Any, x: Any, y: Any, layer: Any, training: bool, execution: Execution | None) -> Ops:
     if execution not in (None, "eager"):
         raise ValueError(f"PyTorch is timed in eager mode, not {execution!r}. Leave execution out.")
-    inputs = torch.as_tensor(x) if isinstance(x, np.ndarray) else x
     notes: dict[str, None] = {}
+    if library := libraries.of(model):
+        loss = model_loss.loss_of(library, model, x, y, training, notes)
+    else:
+        loss = _loss_of(model, x, training, notes)
+    with ExitStack() as undo:
+        run = IsolatedRun(undo, model, loss, training)
+        wanted = op_listing.warm_up(run, layer)
+        runs = _trace(run.step)
+        found = run.profile()
+        return op_listing.listed(replace(found, notes=(*found.notes, *notes)), runs, run, wanted)
+
+
+def _loss_of(model: Any, x: Any, training: bool, notes: dict[str, None]) -> Callable[[], Any]:
+    """A module has no compiled loss, so labels count only if they are among its inputs."""
+    inputs = torch.as_tensor(x) if isinstance(x, np.ndarray) else x
 
     def loss() -> Any:
         outputs = call(model, inputs)
@@ -37,12 +52,7 @@ def ops(model: Any, x: Any, _: Any, layer: Any, training: bool, execution: Execu
         notes.update({_STAND_IN: None} if training else {})
         return stand_in_loss(outputs)
 
-    with ExitStack() as undo:
-        run = IsolatedRun(undo, model, loss, training)
-        wanted = op_listing.warm_up(run, layer)
-        runs = _trace(run.step)
-        found = run.profile()
-        return op_listing.listed(replace(found, notes=(*found.notes, *notes)), runs, run, wanted)
+    return loss
 
 
 def _trace(step: Callable[[], None]) -> list[OpRun]:

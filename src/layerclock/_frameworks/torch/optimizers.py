@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from layerclock._frameworks.patching import Function, Patch, defining_class
-from layerclock._frameworks.torch import phases, private_torch
+from layerclock._frameworks.torch import anatomy, phases, private_torch
 from layerclock._frameworks.torch.private_torch import outside_compiler
 from layerclock._frameworks.torch.session import TorchSession, sessions
 from layerclock._frameworks.torch.tracker import thread
@@ -103,20 +103,24 @@ def _after_step(*_: Any) -> None:
         outside_compiler(_end_step, id(sys._getframe(1)))
 
 
-def run_as_step(optimizer: Any, function: Function, args: Any) -> Any:
-    """For an update of which no hook has heard."""
+def run_as_step(
+    optimizer: Any, function: Function, args: Any, weights: Function | None = None
+) -> Any:
+    """For an update of which no hook has heard. `weights()` stands in for its `param_groups`."""
     close_abandoned()
     if _thread.steps:
         return function(*args)
-    _begin_step(sys._getframe(), optimizer, (optimizer,), {})
+    _begin_step(sys._getframe(), optimizer, (optimizer,), {}, weights)
     result = function(*args)
     _end_step(id(sys._getframe()))
     return result
 
 
-def _begin_step(frame: FrameType, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _begin_step(
+    frame: FrameType, optimizer: Any, args: Any, kwargs: Any, weights: Function | None = None
+) -> tuple[Any, Any]:
     close_abandoned(frame)
-    _thread.steps.append(step := _Step(_updated_by(optimizer) or [], frame))
+    _thread.steps.append(step := _Step(_updated_by(optimizer, weights) or [], frame))
     step.open()
     if thread.tracker.positions:
         _hook_wrappers(frame)
@@ -136,21 +140,19 @@ def _end_step(frame: int) -> None:
 
 
 @guarded
-def _updated_by(optimizer: Any) -> list[TorchSession]:
+def _updated_by(optimizer: Any, weights: Function | None) -> list[TorchSession]:
     """The models in loops of the user's own whose weights it has.
 
     It may have copies, as in mixed precision. So a model that no optimizer has takes any.
     """
-    candidates = {key: each for key, each in list(sessions.items()) if not each.has_blocks}
+    candidates = {key: each for key, each in list(sessions.items()) if each.is_in_own_loop}
     changes, owners = _owners.get(optimizer, (-1, set()))
     if candidates and changes != sessions.changes:
         groups = getattr(optimizer, "param_groups", ())
-        weights = {id(weight) for group in groups for weight in group["params"]}
+        own = set(map(id, weights() if weights else (w for each in groups for w in each["params"])))
         models = {key: each.model() for key, each in candidates.items()}
         owners = {
-            k
-            for k, x in models.items()
-            if x is not None and not weights.isdisjoint(map(id, x.parameters()))
+            k for k, x in models.items() if not own.isdisjoint(map(id, anatomy.weights_of(x)))
         }
         _owners[optimizer] = sessions.changes, owners
     if not owners:

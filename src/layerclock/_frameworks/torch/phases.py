@@ -42,7 +42,7 @@ def scope_for(phase: Phase, updated: Iterable[TorchSession] | None = None) -> Op
     following = [
         each
         for each in (list(sessions.values()) if updated is None else updated)
-        if not each.has_blocks
+        if each.is_in_own_loop
         # A fetch comes before it is decided whether its step is timed.
         if (phase == "data" and each.thread == threading.get_ident())
         or (phase != "data" and (updated or each.follows_updates) and each not in tracker.skipping)

@@ -6,10 +6,12 @@ This runs while PyTorch is still being imported, so it loads nothing until a mod
 from __future__ import annotations
 
 import functools
+import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from layerclock._frameworks.patching import Function, Patch, patch
+from layerclock._frameworks.versions import keras_backend, keras_complaint
 
 if TYPE_CHECKING:
     from layerclock._frameworks.script_watch import ScriptWatch
@@ -27,8 +29,13 @@ def follow(watch: ScriptWatch, torch: Any) -> None:
         _follow_calls(watch)(module)
         return torch.nn.Module.__call__(module, *args, **kwargs)
 
+    def hand_over(model: Any) -> None:
+        if isinstance(model, torch.nn.Module):
+            undo.close()
+            _follow_calls(watch)
+
     hook.apply(call)
-    watch.before_first_model = undo.close
+    watch.before_instrumenting = hand_over
 
 
 def follow_lightning(watch: ScriptWatch, trainer: Any) -> None:
@@ -36,8 +43,6 @@ def follow_lightning(watch: ScriptWatch, trainer: Any) -> None:
 
     def run(trains: bool, original: Function, self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (model := args[0] if args else kwargs.get("model")) is not None:
-            watch.before_first_model()
-            _follow_calls(watch)
             watch.notice(_uncompiled(model), trains, has_end=False)
         return original(self, *args, **kwargs)
 
@@ -52,7 +57,13 @@ def _uncompiled(model: Any) -> Any:
 
 
 def _is_model(module: Any) -> bool:
-    """A loss or a transform has no weights."""
+    """A loss or a transform has no weights. Keras's hooks find its own models."""
+    keras = sys.modules.get("keras")
+    if hasattr(keras, "Model") and not keras_complaint(keras) and keras_backend(keras) == "torch":
+        from layerclock._frameworks.torch.keras.private_keras import LIBRARY
+
+        if isinstance(module, LIBRARY.node_type) or LIBRARY.is_in_call():
+            return False
     return next(module.parameters(), None) is not None
 
 

@@ -14,7 +14,9 @@ from layerclock._frameworks.patching import Patch
 from layerclock._frameworks.torch import anatomy, private_torch
 from layerclock._model.profile import Profile
 from layerclock._model.records import Mode
+from layerclock._runtime.layer_tree import Anatomy
 from layerclock._runtime.registry import Registry
+from layerclock._runtime.scopes import Kind, Scope
 from layerclock._runtime.selection import Selection
 from layerclock._runtime.session import Session
 
@@ -27,22 +29,36 @@ IN_WHOLE = "is in compiled code that is timed as a whole"
 class TorchSession(Session):
     call_hook: ClassVar[Patch]  # on `Module.__call__`
     sees_graphs: ClassVar[bool] = False  # the hooks in `torch.compile` are in place
+    followed_elsewhere: ClassVar[tuple[type, ...]] = ()  # modules that another hook sees first
     on_outermost_call: ClassVar[list[Callable[[Any], None]]] = []  # for `layerclock run`
 
-    def __init__(self, model: Any, selection: Selection) -> None:
+    def __init__(self, model: Any, selection: Selection, anatomy: Anatomy = anatomy) -> None:
         super().__init__(model, selection, anatomy)
         self.calls, self._graphs_compiled = 0, private_torch.graphs_compiled()
         self.encrypted: Runs | None = None  # once Concrete ML has compiled the model
         self.thread = threading.get_ident()  # the one that runs its loop
-        self.has_blocks = False  # the user or a trainer says where its steps begin and end
+        self._has_blocks = False  # the user or a trainer says where its steps begin and end
         self.first_part: object = None  # the layer that gets the batch, if the model is not called
         self.waits_for_ranks = isinstance(model, torch.nn.parallel.DistributedDataParallel)
         self.compiled_graphs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.compile_notes: dict[str, None] = {}
 
+    @property
+    def is_in_own_loop(self) -> bool:
+        """Whether its steps are to be made of the calls and phases of the user's loop."""
+        return not self._has_blocks
+
+    def note_start(self, scope: Scope) -> None:
+        """A step or a call of the model begins with this scope, outside any other."""
+        self._has_blocks |= scope.kind in (Kind.RUN, Kind.STEP_BLOCK)
+
     def clear(self) -> None:
         super().clear()
-        if self.compile_notes:  # the next steps may run in another way
+        self.forget_compiled()
+
+    def forget_compiled(self) -> None:
+        """The next steps may run in another way."""
+        if self.compile_notes:
             self.compile_notes.clear()
             self.compiled_graphs.clear()
             for node in self.tree.root.descendants():

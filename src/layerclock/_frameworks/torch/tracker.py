@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from layerclock import _core
 from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError
-from layerclock._frameworks.torch import gpus, tensors
+from layerclock._frameworks.torch import anatomy, gpus, tensors
 from layerclock._frameworks.torch.node_owners import FORGOTTEN, NOWHERE, Frame
 from layerclock._frameworks.torch.private_torch import next_node_number
 from layerclock._frameworks.torch.session import TorchSession, sessions
@@ -75,7 +75,7 @@ class TorchTracker(ThreadTracker):
     def note_compiled(self) -> None:
         """Charge the present layers anew, with a record that says that they run compiled."""
         for replica, at in self.positions.items():
-            if at.owner and at.attribution.caller:
+            if at.owner and at.attribution.payer.in_model:
                 stream = self.stream_number(replica)
                 _core.write(at.attribution.stamp, self.thread_id, stream, INDUCTOR)
 
@@ -103,7 +103,8 @@ class TorchTracker(ThreadTracker):
             return
         links, part = [], after.caller
         while part is not before.caller and part.parent and part.parent.layer() is not None:
-            links.append((part.parent.layer(), part.name))
+            if anatomy.names_its_parts(holder := part.parent.layer()):
+                links.append((holder, part.name))
             part = part.parent
         entering = stamps_for_move(outer, inner, scope).get(replica)
         native_of(before).learn(scope.subject(), links, native_of(after), entering)
@@ -148,13 +149,16 @@ class TorchTracker(ThreadTracker):
         starting: Iterable[TorchSession],
         mode: Mode | None = None,
         batch: Any = None,
+        trainer_steps: int | None = None,
     ) -> OpenScope:
         """A scope in which the models of `starting` may begin a step."""
         starting = [each for each in starting if not (each.stopped or each in self.untimed)]
         for session in starting:
-            session.has_blocks |= scope.kind in (Kind.RUN, Kind.STEP_BLOCK)
-            self._find_gpu(session, scope, batch)
-        return OpenScope(self, scope, [s for s in starting if s not in scope.untimed], mode)
+            if not ((at := self.positions.get(session.replicas[0])) and at.in_step):
+                session.note_start(scope)
+                self._find_gpu(session, scope, batch)
+        timed = [each for each in starting if each not in scope.untimed]
+        return OpenScope(self, scope, timed, mode, trainer_steps)
 
     @guarded
     def saw_output(self, module: Any, output: Any, args: Any) -> None:
@@ -170,12 +174,9 @@ class TorchTracker(ThreadTracker):
 
     @guarded
     def _find_gpu(self, session: Session, scope: Scope, batch: Any) -> None:
-        replica = session.replicas[0]
-        if replica in self.positions and self.positions[replica].in_step:
-            return
         try:
             if (gpu := gpus.home_of(session.model(), batch)) is not None:
-                self.gpus = self.gpus | {replica: gpu}
+                self.gpus = self.gpus | {session.replicas[0]: gpu}
         except LayerclockError as error:
             session.complain(f"Some steps are not timed. {error}")
             scope.untimed += (session,)
@@ -187,6 +188,7 @@ class _Thread(threading.local):
         self.capsule = self.cursor.capsule()
         self.tracker = TorchTracker(self.cursor)  # in a GPU's backward pass, the waiting thread's
         self.wrapped: Any = None  # a module whose call has begun with that of its compiled wrapper
+        self.compiles_untouched = False  # in a step that is timed as a whole, and needs no markers
         self.in_handed_module = False  # one that another thread has handed to this one
 
 

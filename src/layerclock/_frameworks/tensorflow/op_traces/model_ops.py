@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -49,10 +48,7 @@ def ops(model: Any, x: Any, y: Any, layer: Any, training: bool, execution: Execu
 
 
 def _as_tensors(batch: Any) -> Any:
-    if isinstance(batch, tf.data.Dataset | Iterator) or hasattr(batch, "on_epoch_end"):
-        raise TypeError(
-            f"Pass one batch, not a {type(batch).__name__}: x, y = next(iter(dataset)) gives one."
-        )
+    op_listing.check_is_one_batch(batch, tf.data.Dataset)
     runner = Runner()
     if isinstance(batch, list | tuple) and not any(map(runner.is_example, tf.nest.flatten(batch))):
         batch = np.asarray(batch)
@@ -84,5 +80,4 @@ def _step_of(model: Any, has_labels: bool, training: bool) -> tuple[Function, li
             loss = model.compute_loss(x, y, outputs) if has_loss else stand_in_loss(outputs)
         return loss, tape.gradient(loss, trainable_variables(model))
 
-    cause = "the model has no compiled loss" if has_labels else "there is no y"
-    return step, [] if has_loss else [f"The loss is a stand-in, a mean square, as {cause}."]
+    return step, [] if has_loss else [op_listing.stand_in_note(has_labels)]

@@ -16,6 +16,7 @@ from layerclock._frameworks.torch.compiled.graphs import Graph, run_update
 from layerclock._frameworks.torch.compiled.outline import Outline
 from layerclock._frameworks.torch.compiled.private_dynamo import Trace
 from layerclock._frameworks.torch.session import TorchSession, sessions
+from layerclock._frameworks.torch.tracker import thread
 from layerclock._frameworks.versions import release
 from layerclock._model.records import Signal
 from layerclock._runtime.registry import guarded
@@ -58,6 +59,8 @@ def _hook_dynamo(undo: ExitStack) -> None:
 
 def _compile_graph(compile_it: Function, module: Any, trace: Trace) -> Any:
     _note_compiling()
+    if thread.compiles_untouched:
+        return compile_it()
     try:
         markers.install()
         outline, optimizer = Outline(module, trace), trace.optimizer()
