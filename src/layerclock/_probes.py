@@ -99,8 +99,7 @@ def sweep(
         progress: False shows no progress.
         **arguments: For the layer's constructor, such as `filters=[16, 32, 64]`.
     """
-    is_factory = isinstance(layer, type) or (callable(layer) and not hasattr(layer, "variables"))
-    is_factory &= not hasattr(layer, "state_dict") or isinstance(layer, type)
+    is_factory = callable(layer) and entry_for(type(layer)) is None
     if is_factory and input_shape is None:
         raise ValueError("A factory has no input of its own. Pass input_shape.")
     runner = (_framework_of_factory(layer) if is_factory else framework_for(layer)).layer_runner(
@@ -119,7 +118,7 @@ def sweep(
 
 
 def _name_of(layer: Any) -> str:
-    return str(getattr(layer, "name", type(layer).__name__))
+    return str(getattr(layer, "name", None) or type(layer).__name__)
 
 
 def _framework_of_factory(factory: Any) -> Framework:

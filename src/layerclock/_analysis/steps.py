@@ -58,6 +58,7 @@ class Step:
     own: float = 0.0  # of a "loop": the seconds of `wall` that are layerclock's own
     # What `WallClock` has found.
     start: int = 0
+    warm_up_start: int = 0  # that of its first piece for which something was compiled
     loop: Mode | None = None  # the trainer's loop that it ran in
     wall: float = 0.0  # the seconds in which no other step of the model ran
     gaps: list[dict[str, float]] = field(default_factory=list)  # before it, then between its pieces

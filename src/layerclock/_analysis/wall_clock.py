@@ -116,7 +116,11 @@ class WallClock:
             return gap
         # Only Python can bracket a compilation. In the user's own loop, the markers come after it.
         since = 0 if is_first else step.start - 1e9 * before.get("between", 0.0)
-        traces = [at for at in self.traces if at < step.start] if step.warm_up else []
+        traces = (
+            [at for at in self.traces if at < max(step.start, step.warm_up_start)]
+            if step.warm_up
+            else []
+        )
         is_traced = bool(step.called) or (bool(traces) and traces[-1] >= since)
         compiled_before = is_compiled and step.warm_up and is_traced
         if compiled_before:
@@ -133,8 +137,10 @@ class WallClock:
                     self._add_inference(step.start, name == "compiling", seconds)
         if is_first:
             gap = merge_gaps({}, *within)
+            if compiled_before:
+                _move(gap, "between", "compiling")
             if compiled_before and traces:
-                add_to(gap, "compiling", (step.start - traces[-1]) / 1e9)
+                add_to(gap, "compiling", max(step.start - traces[-1], 0) / 1e9)
         return gap
 
     def take_rest(self, mode: Mode, is_own_loop: bool) -> Gap:
@@ -151,6 +157,8 @@ class WallClock:
         step, (loop, in_fit_as, task) = piece.step, activity
         if not step.start:
             step.start = piece.start
+        if piece.warm_up and not step.warm_up_start:
+            step.warm_up_start = piece.start
         step.wall += seconds
         if loop is not None:
             self._add_nested(piece.start, activity, seconds, piece.warm_up)

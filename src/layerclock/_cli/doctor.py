@@ -22,6 +22,10 @@ _PACKAGES = (
     "tensorflow-cpu",
     "keras",
     "tf_keras",
+    "jax",
+    "jaxlib",
+    "flax",
+    "equinox",
     "torch",
     "fastai",
     "lightning",
@@ -34,7 +38,9 @@ def build(_: argparse.Namespace) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     entries = [each for each in FRAMEWORKS if each.diagnosed_as and _is_installed(each)]
     if not entries:
-        raise LayerclockError("There is nothing to build for. Install TensorFlow or PyTorch first.")
+        raise LayerclockError(
+            "There is nothing to build for. Install TensorFlow, JAX or PyTorch first."
+        )
     for entry in entries:
         print(printable(str(entry.load().build())))
     return 0

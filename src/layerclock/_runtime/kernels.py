@@ -99,6 +99,7 @@ class _Planner:
         self._steps = list(accumulate(a != b for a, b in zip([keys[0], *keys], keys, strict=False)))
         self._reached = 0  # the group up to which calls and steps have been recorded
         self._charged: set[tuple[int, Payer | None]] = set()  # with the number of the step
+        self._seen = set(at.attribution.payer.layers if (at := self._at[0]) else ())
         self.hides_products = self.mixes_steps = False
 
     def stamps_around(self, kernels: Sequence[Kernel]) -> list[list[int]]:
@@ -201,10 +202,16 @@ class _Planner:
             for code, tag in zip(triples[1::3], triples[2::3], strict=True):
                 if code < 0:
                     stamps.append(_Stamp(code, tag))
-                elif (self._steps[self._reached], payers[code]) not in self._charged:
+                elif self._needs_stamp(payers[code]):
+                    self._seen.update(payers[code].layers)
                     stamps.append(_Stamp(payers[code]))
                     self._charged.add((self._steps[self._reached], self._payer_of(self._reached)))
         return stamps
+
+    def _needs_stamp(self, payer: Payer) -> bool:
+        """Rows are listed as they first show up. The calls in a loop come only with its kernel."""
+        is_charged = (self._steps[self._reached], payer) in self._charged
+        return not (is_charged and self._seen.issuperset(payer.layers))
 
     def _numbered(self, stamps: Sequence[_Stamp]) -> list[int]:
         journal = self._replica.journal

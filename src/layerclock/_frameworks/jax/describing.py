@@ -46,6 +46,7 @@ class Description:
         self._has_called = self._has_returned = False  # the model's forward and backward pass
         jaxpr = private_jax.without_dead_code(jaxpr)
         self._labels = jaxprs.labels_in(jaxpr)
+        self._sums = jaxprs.labels_of_sums(jaxpr)
         self._at, self._body = Context(), 0
         self.jaxpr = self._add_body(jaxpr, self._at, self._at, caller=None, under_grad=False)
         self.scopes = list(dict.fromkeys(x for stack, *_ in self._groups for x in stack))
@@ -103,6 +104,8 @@ class Description:
             if any(map(jaxprs.labels_in, callees)):
                 copy = self._add_bodies(copy, callees, context, owner or context, under_grad)
             copies += *barriers, copy
+            if under_grad and context.label in self._sums:
+                self._add_free_gradient(context)
         self._hoisted = hoisted
         return private_jax.with_equations(jaxpr, copies)
 
@@ -151,7 +154,7 @@ class Description:
         return [barrier, copy.replace(invars=[passed.get(id(x), x) for x in copy.invars])]
 
     def _from_other_rows(self, variables: Sequence[Any], reader: int) -> list[Any]:
-        """A product takes its weights through the barrier too, or XLA would merge it with others."""
+        """A product takes its weights through it too, or XLA would merge it with others."""
         if (row_of := self._row_of) is None:
             return []
 
@@ -203,6 +206,12 @@ class Description:
                 self._add_idle(outer, each.label.idle_before)
             self._add_group(each, each.scope if is_first and each.label else None, only_if_new=True)
             self._entered.add((each, self._body))
+
+    def _add_free_gradient(self, context: Context) -> None:
+        """That of a sum needs no op, yet a layer such as `Add` is not frozen."""
+        if context.parent and context.label:
+            self._add_group(context.parent.in_phase("backward").entering(context.label))
+            self._add_group(context)
 
     def _add_idle(self, context: Context, labels: Sequence[Entered]) -> None:
         for idle in (each for each in labels if each not in self._labels):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 
 from layerclock._export.rank_files import Rank
 from layerclock._frameworks.jax import (
+    diagnosis,
     handlers,
     instrumenting,
     labels,
@@ -16,10 +18,12 @@ from layerclock._frameworks.jax import (
 )
 from layerclock._frameworks.jax.labels import Entered
 from layerclock._frameworks.jax.session import JaxSession, sessions
+from layerclock._frameworks.jax.single_layer.runner import Runner
 from layerclock._frameworks.jax.tracker import thread
 from layerclock._frameworks.keras import step_functions, summaries
 from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.protocol import Framework
+from layerclock._microbench.runner import LayerRunner
 from layerclock._model.profile import Profile
 from layerclock._model.records import Mode
 from layerclock._runtime.open_scope import OpenScope
@@ -38,7 +42,8 @@ class Jax(Framework):
             instrumenting.install_hooks(session, model)
             if previous is None:
                 jax.clear_caches()  # what was traced until now has no labels
-                step_functions.renew(model) if libraries.of(model) else None
+                if libraries.of(model):
+                    step_functions.renew(model)
             else:
                 session.take_over(previous)
         return session
@@ -84,6 +89,12 @@ class Jax(Framework):
         return (
             f"The markers for JAX {jax.__version__} are {str(handlers.obtain(must_keep=True))!r}."
         )
+
+    def diagnose(self) -> Iterator[tuple[str, str]]:
+        return diagnosis.lines(self)
+
+    def layer_runner(self, purpose: str) -> LayerRunner:
+        return Runner()
 
 
 def _settled(model: Any) -> JaxSession:

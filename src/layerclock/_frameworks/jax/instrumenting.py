@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from layerclock._frameworks.jax import ahead_of_time, compiling, handlers, programs, queue
 from layerclock._frameworks.jax.keras import hooks as keras_hooks
 from layerclock._frameworks.jax.modules import attribute_hooks, outline
+from layerclock._frameworks.jax.modules.reading import library_of
 from layerclock._frameworks.jax.session import JaxSession, sessions
 from layerclock._frameworks.keras import anatomy as keras_anatomy
 from layerclock._frameworks.keras.library import libraries
@@ -20,20 +20,29 @@ def subject_of(model: Any) -> Any:
 
 
 def new_session(model: Any, selection: Selection) -> JaxSession:
-    """Better an error before training starts than wrong figures, or none, after it."""
-    handlers.check(device := queue.default_device())
-    handlers.load()
-    queue.wait_for((device,))  # which compiles its marker now, and not in a step
-    subject = subject_of(model)
-    session = JaxSession(subject, selection, keras_anatomy if subject is model else outline)
-    session.outline = None if subject is model else subject
+    session = session_for(subject_of(model), selection)
     session.check_patterns()
     return session
 
 
-def install_hooks(session: JaxSession, model: Any) -> None:
+def session_for(subject: Any, selection: Selection) -> JaxSession:
+    """Better an error before training starts than wrong figures, or none, after it."""
+    handlers.check(device := queue.default_device())
+    handlers.load()
+    queue.wait_for((device,))  # which compiles its marker now, and not in a step
+    is_outline = isinstance(subject, outline.Part)
+    session = JaxSession(subject, selection, outline if is_outline else keras_anatomy)
+    session.outline = subject if is_outline else None
+    return session
+
+
+def hook_programs() -> None:
     for hooks in (compiling, programs, ahead_of_time):
         sessions.install(hooks.install)
+
+
+def install_hooks(session: JaxSession, model: Any) -> None:
+    hook_programs()
     for library in libraries.on("jax"):
         sessions.install(keras_hooks.install, library)
     if session.outline is None:
@@ -43,7 +52,7 @@ def install_hooks(session: JaxSession, model: Any) -> None:
 
 
 def _module_hooks(model: Any) -> Any:
-    if not isinstance(model, getattr(sys.modules.get("flax.linen"), "Module", ())):
+    if library_of(model) != "flax.linen":
         return attribute_hooks
     from layerclock._frameworks.jax.modules import linen
 

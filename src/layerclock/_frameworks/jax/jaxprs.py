@@ -59,6 +59,17 @@ def labels_in(jaxpr: Any) -> frozenset[Entered]:
     return found
 
 
+def labels_of_sums(jaxpr: Any) -> set[Entered]:
+    """Those of the layers that only add, if there is a backward pass."""
+    sums, others, has_backward = set[Entered](), set[Entered](), False
+    for equation in equations_in(jaxpr):
+        names = equation.source_info.name_stack.stack
+        has_backward |= "transpose" in map(private_jax.transform_of, names)
+        found = sums if equation.primitive.name == "add" else others
+        found.update(each for each in names if isinstance(each, Entered))
+    return sums - others if has_backward else set()
+
+
 def name_stacks(equations: Sequence[Any]) -> list[tuple[Any, ...]]:
     """What JAX moves out of a scan loses the names around that. It gets those of the next op."""
     stacks = [each.source_info.name_stack.stack for each in equations]

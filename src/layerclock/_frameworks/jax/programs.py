@@ -66,10 +66,10 @@ class Program:
         self._holders: tuple[int, list[JaxSession]] = (-1, [])
         self._has_run_untouched = False
         outputs = enumerate(private_jax.opened(description.jaxpr).outvars)
-        sizes = {index: getattr(each.aval, "size", _SMALL) for index, each in outputs}
-        self._small_result = min(
-            filter(lambda x: sizes[x] < _SMALL, sizes), key=sizes.get, default=None
-        )  # type: ignore[arg-type]
+        size, index = min(
+            ((getattr(x.aval, "size", _SMALL), i) for i, x in outputs), default=(_SMALL, 0)
+        )
+        self._small_result = index if size < _SMALL else None
 
     def holders(self) -> list[JaxSession]:
         """The sessions of which it calls some layer."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from contextlib import ExitStack
 from time import perf_counter
 from typing import Any
@@ -15,6 +16,13 @@ from layerclock._model.records import MODES, Mode
 from layerclock._runtime.registry import guarded
 
 LOOPS: dict[str, Mode] = {"fit": "train", "evaluate": "test", "predict": "predict"}
+
+
+class _Waiting(threading.local):
+    seconds = 0.0  # in all, for the results of steps
+
+
+_waiting = _Waiting()
 
 
 def install(undo: ExitStack, library: KerasLibrary, sessions: Sessions) -> None:
@@ -32,6 +40,15 @@ def install(undo: ExitStack, library: KerasLibrary, sessions: Sessions) -> None:
         hooks[f"on_{mode}_batch_end"] = functools.partial(_end_batch, mode)
     for event, hook in hooks.items():
         _hook_event(Patch(undo, owner, event), library, sessions, hook)
+
+
+def read_logs(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Before it calls a callback, Keras waits for the step. That time is not the callback's."""
+    start = perf_counter() - _waiting.seconds
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _waiting.seconds = perf_counter() - start
 
 
 def follow_loop(
@@ -82,15 +99,14 @@ def _hook_event(event: Patch, library: KerasLibrary, sessions: Sessions, hook: F
             return original(callbacks, *args, **kwargs)
 
         def send() -> float:
-            start, nested = perf_counter(), session.in_callbacks
-            outer = session.activities.begin("callbacks")
+            nested, outer = session.in_callbacks, session.activities.begin("callbacks")
             try:
-                session.in_callbacks = True
+                session.in_callbacks, start = True, perf_counter() - _waiting.seconds
                 original(callbacks, *args, **kwargs)
+                return perf_counter() - _waiting.seconds - start
             finally:
                 session.in_callbacks = nested
                 session.activities.resume(outer)
-            return perf_counter() - start
 
         return hook(session, send, *args, **kwargs)
 

@@ -6,7 +6,6 @@ import functools
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
-from time import perf_counter
 from typing import Any
 
 from layerclock._frameworks.jax import labels, private_jax, queue
@@ -25,7 +24,7 @@ def install(undo: ExitStack, library: Any) -> None:
     library.hook_layer_calls(undo, functools.partial(_call_layer, library))
     step_functions.install(undo, library, sessions, _run)
     lifecycle_hooks.install(undo, library, sessions)
-    library.hook_reading_logs(undo, _read_logs)
+    library.hook_reading_logs(undo, lifecycle_hooks.read_logs)
     for phase, definitions in library.phase_methods().items():
         patch_all(undo, definitions, functools.partial(_in_phase, phase))
 
@@ -55,15 +54,6 @@ def _run(
     with queue.Batch():
         run.close()
     return result
-
-
-def _read_logs(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Before it calls a callback, Keras waits for the step. That time is not the callback's."""
-    start = perf_counter()
-    try:
-        return original(*args, **kwargs)
-    finally:
-        lifecycle_hooks.waiting.seconds += perf_counter() - start
 
 
 class _TimedBatches(Iterator[Any]):

@@ -17,7 +17,7 @@ from flax import linen
 from layerclock._frameworks.jax import labels, private_jax
 from layerclock._frameworks.jax.labels import Entered
 from layerclock._frameworks.jax.modules import private_linen
-from layerclock._frameworks.jax.modules.outline import Part, part_for
+from layerclock._frameworks.jax.modules.outline import Part, new_part
 from layerclock._frameworks.jax.session import JaxSession, sessions
 from layerclock._frameworks.patching import Function
 from layerclock._runtime.registry import guarded
@@ -44,7 +44,7 @@ def outline_of(model: Any) -> Part:
     """That of an instrumented model of the same class and sizes, or else a new one."""
     if session := _session_for(model):
         return session.outline  # type: ignore[no-any-return]
-    _sizes[root := part_for(type(model))()] = _sizes_of(model)
+    _sizes[root := new_part(type(model))] = _sizes_of(model)
     return root
 
 
@@ -92,7 +92,7 @@ def _labels_for(module: Any) -> list[Entered]:
         kinds = {each.path: type(each) for each in _lineage(module)}
         for length, name in enumerate(path[len(start) :], len(start) + 1):
             if name not in part.parts:
-                part.parts[name] = part_for(kinds.get(path[:length], linen.Module))()
+                part.parts[name] = new_part(kinds.get(path[:length], linen.Module))
             part, params = part.parts[name], params.get(name, {})
             part.params = _count(params)
         found.append(labels.for_layer(part))

@@ -45,7 +45,7 @@ class Part:
         )
 
     def become(self, other: Part) -> None:
-        """Follow a model that has been changed in place. A layer that is the same keeps its part."""
+        """Follow a model that has been changed in place. An unchanged layer keeps its part."""
         for name, new in other.parts.items():
             if (old := self.parts.get(name)) and (old.kind, old.shapes) == (new.kind, new.shapes):
                 old.become(new)
@@ -53,10 +53,16 @@ class Part:
         self.parts, self.shapes, self.params = other.parts, other.shapes, other.params
 
 
-@cache
-def part_for(kind: type) -> type[Part]:
+def new_part(kind: type) -> Part:
     """A row's type is the name of its layer's class."""
-    return type(kind.__name__, (Part,), {"kind": kind})
+    part = _class_named(kind.__name__)()
+    part.kind = kind
+    return part
+
+
+@cache
+def _class_named(name: str) -> type[Part]:
+    return type(name, (Part,), {})
 
 
 def _ends_with(shape: tuple[int, ...], end: tuple[int, ...]) -> bool:

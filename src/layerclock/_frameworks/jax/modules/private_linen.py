@@ -12,7 +12,7 @@ from layerclock._frameworks.patching import Function, patch
 
 
 def hook_methods(undo: ExitStack, hook: Function) -> None:
-    """`hook(original, module, method, args, kwargs)`. `intercept_methods` is for one thread only."""
+    """`hook(original, module, method, args, kwargs)`. `intercept_methods` is for one thread."""
     patch(undo, linen.Module, "_call_wrapped_method", hook)
     patch(undo, transforms, "_module_fingerprint", _with_path)
 

@@ -10,13 +10,18 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from layerclock._frameworks.jax.modules.outline import Part, part_for
+from layerclock._frameworks.jax.modules.outline import Part, new_part
 
 Path: TypeAlias = tuple[str, ...]
 
 
 def is_module(value: Any) -> bool:
     return isinstance(value, (_class("flax.nnx", "Module"), _class("equinox", "Module")))
+
+
+def library_of(module: Any) -> str:
+    libraries = ("flax.nnx", "flax.linen", "equinox")
+    return next(each for each in libraries if isinstance(module, _class(each, "Module")))
 
 
 def _class(library: str, name: str) -> Any:
@@ -34,7 +39,7 @@ class Reading:
 
     def _read(self, holder: Any, path: Path) -> tuple[Part, dict[int, int]]:
         """Return its part, and the size of each weight in it."""
-        part, sizes = part_for(type(holder))(), dict[int, int]()
+        part, sizes = new_part(type(holder)), dict[int, int]()
         if is_module(holder):
             self.modules[id(holder)] = path, holder
         for name, value in _items_of(holder):

@@ -24,9 +24,6 @@ class KerasRunner(ABC):
     executions: tuple[Execution, ...]  # the usual one first
     misfits: tuple[type[Exception], ...] = (ValueError,)  # raised if weights do not fit an input
 
-    check_arguments = staticmethod(layer_copy.check_arguments)
-    usual_shape = staticmethod(layer_inputs.usual_shape)
-
     @abstractmethod
     def start(self, undo: ExitStack, layer: Any, inputs: Any, settings: Settings) -> Bench:
         """Run one step of `layer`, which may be unbuilt. `settings.execution` is filled in.
@@ -54,9 +51,7 @@ class KerasRunner(ABC):
     def bench(
         self, undo: ExitStack, layer: Any, changes: Mapping[str, Any], settings: Settings
     ) -> Bench:
-        if settings.execution not in (None, *self.executions):
-            known = " or ".join(map(repr, self.executions))
-            raise ValueError(f"execution must be {known}, not {settings.execution!r}.")
+        self.check_execution(settings)
         settings = replace(settings, execution=settings.execution or self.executions[0])
         dtype = settings.dtype and self._dtype_or_policy(settings.dtype)
         is_policy = dtype is not None and "float" in dtype
@@ -82,6 +77,17 @@ class KerasRunner(ABC):
                     raise error from None
         with layer_copy.using_policy(layer, None if keeps_dtype else policy):
             return start(layer_copy.remade(layer, changes, keeps_dtype))
+
+    def check_execution(self, settings: Settings) -> None:
+        if settings.execution not in (None, *self.executions):
+            known = " or ".join(map(repr, self.executions))
+            raise ValueError(f"execution must be {known}, not {settings.execution!r}.")
+
+    def check_arguments(self, layer: Any, names: list[str]) -> None:
+        layer_copy.check_arguments(layer, names)
+
+    def usual_shape(self, layer: Any) -> Any:
+        return layer_inputs.usual_shape(layer)
 
     def is_channels_first(self, layer: Any) -> bool:
         return getattr(layer, "data_format", None) == "channels_first"

@@ -1,0 +1,1 @@
+"""`time_layer` and `sweep` on JAX."""
