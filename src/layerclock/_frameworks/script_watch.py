@@ -14,7 +14,7 @@ from layerclock._errors import LayerclockError, log
 from layerclock._export.rank_files import Rank, path_for
 from layerclock._frameworks.autosave import Autosave
 from layerclock._frameworks.dispatch import FRAMEWORKS, framework_for
-from layerclock._frameworks.patching import AfterImport
+from layerclock._frameworks.patching import AfterImport, Function
 from layerclock._frameworks.protocol import Framework
 from layerclock._model.profile import Profile
 from layerclock._runtime.selection import Selection
@@ -40,6 +40,9 @@ class ScriptWatch:
         self._autosave: Autosave | None = None
         self._refused: set[str] = set()
         self.before_instrumenting: Callable[[Any], None] = lambda model: None
+        # For a method of a class whose calls a compiler traces: `hook(original, args, kwargs)`,
+        # made so that the compiler sees only `original`. None for any other class.
+        self.stand_in: Callable[[type, Function, Function], Function | None] = lambda *_: None
         sys.meta_path[:0] = [
             AfterImport(library, partial(follow, self))
             for entry in FRAMEWORKS

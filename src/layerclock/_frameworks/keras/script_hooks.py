@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from layerclock._errors import LayerclockError
 from layerclock._frameworks.keras.library import leaves_of
 from layerclock._frameworks.keras.lifecycle_hooks import LOOPS, follow_loop
+from layerclock._frameworks.patching import Function
 from layerclock._frameworks.versions import keras_complaint
 
 if TYPE_CHECKING:
@@ -41,23 +42,30 @@ def _hook(watch: ScriptWatch, calls: _Calls, base: Any, method: str) -> None:
     trains = None if method in _CALLS else method in ("fit", "train_on_batch")
 
     @wraps(getattr(base, method))
-    def hooked(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def original(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """It is looked up late, as instrumenting a model hooks the class that defines it."""
         call = partial(own, model) if own else getattr(super(base, model), method)
-        if calls.depth:  # nothing is changed here, as a compiler may be tracing this call
-            return call(*args, **kwargs)
-        is_use = trains is not None or not _only_builds(args, kwargs)
+        return call(*args, **kwargs)
+
+    def hook(call: Function, arguments: Any, kwargs: Any) -> Any:
+        model, *args = arguments
+        is_use = not calls.depth and (trains is not None or not _only_builds(args, kwargs))
         framework = watch.notice(model, trains, has_end=bool(loop)) if is_use else None
         if own and framework and loop:  # the usual hook on this loop came too late for this call
-            call = partial(follow_loop, loop, framework.sessions, own, model)
+            call = partial(follow_loop, loop, framework.sessions, own)
         calls.depth += 1
         try:
-            return call(*args, **kwargs)
+            return call(model, *args, **kwargs)
         finally:
             calls.depth -= 1
             if framework and loop:
                 watch.update(model)
 
-    setattr(base, method, hooked)
+    @wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, args, kwargs)
+
+    setattr(base, method, watch.stand_in(base, original, hook) or hooked)
 
 
 def _only_builds(args: Any, kwargs: Any) -> bool:

@@ -26,7 +26,7 @@ def follow(watch: ScriptWatch, torch: Any) -> None:
         if torch.compiler.is_compiling() or hook.is_buried or not _is_model(module):
             return hook.original(module, *args, **kwargs)
         undo.close()
-        _follow_calls(watch)(module)
+        _follow_calls(watch)(_uncompiled(module))
         return torch.nn.Module.__call__(module, *args, **kwargs)
 
     def hand_over(model: Any) -> None:
@@ -34,8 +34,15 @@ def follow(watch: ScriptWatch, torch: Any) -> None:
             undo.close()
             _follow_calls(watch)
 
+    def stand_in(owner: type, original: Function, in_its_place: Function) -> Function | None:
+        if not issubclass(owner, torch.nn.Module):
+            return None
+        from layerclock._frameworks.torch import private_torch
+
+        return private_torch.stand_in(original, in_its_place)
+
     hook.apply(call)
-    watch.before_instrumenting = hand_over
+    watch.before_instrumenting, watch.stand_in = hand_over, stand_in
 
 
 def follow_lightning(watch: ScriptWatch, trainer: Any) -> None:
@@ -57,12 +64,13 @@ def _uncompiled(model: Any) -> Any:
 
 
 def _is_model(module: Any) -> bool:
-    """A loss or a transform has no weights. Keras's hooks find its own models."""
-    keras = sys.modules.get("keras")
+    """A loss or a transform has no weights. Of Keras's layers, only an outermost `Model` is one."""
+    keras: Any = sys.modules.get("keras")
     if hasattr(keras, "Model") and not keras_complaint(keras) and keras_backend(keras) == "torch":
         from layerclock._frameworks.torch.keras.private_keras import LIBRARY
 
-        if isinstance(module, LIBRARY.node_type) or LIBRARY.is_in_call():
+        is_part = isinstance(module, LIBRARY.node_type) and not isinstance(module, keras.Model)
+        if is_part or LIBRARY.is_in_call():
             return False
     return next(module.parameters(), None) is not None
 

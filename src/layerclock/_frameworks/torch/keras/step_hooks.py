@@ -50,6 +50,7 @@ def _run(model: weakref.ref[Any], mode: Mode, original: Function, batches: Any) 
     session = sessions.get(id(model()))
     if not isinstance(session, TorchKerasSession) or type(batches) is not list or not batches:
         return original(batches)
+    thread.tracker.skipping.discard(session)  # a `Callback`'s window may have just begun
     run = Scope(Kind.RUN, model, mode, in_fit=session.is_in_fit(mode))
     steps = _Steps(session, mode in session.compiled_modes, batches)
     call = partial(_call_compiled, session, original) if steps.is_compiled else original
