@@ -16,6 +16,7 @@ from layerclock._frameworks.keras.session import KerasSession
 from layerclock._runtime.registry import Registry
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
 # TensorFlow and fastai put everything on a GPU that they see, so only tests marked `gpu` see one.
 _HIDES_GPUS = "LAYERCLOCK_TEST_GPU" not in os.environ
@@ -28,6 +29,8 @@ _NEEDS = {
     "keras": "keras:tensorflow",
     "keras_backends": f"keras:{BACKEND}",
     "tensorflow": "keras:tensorflow",
+    "jax": "flax",
+    "jax/test_keras_on_jax.py": "keras:jax",
     "torch": "torch",
     "torch/test_keras.py": "keras:torch",
     "concrete": "concrete",
@@ -41,6 +44,11 @@ if find_spec("torch"):
     from layerclock._frameworks.torch import node_observer
 
     node_observer.load()  # in a first run this compiles it, with a message
+
+if find_spec("jax"):
+    from layerclock._frameworks.jax import handlers
+
+    handlers.load()  # in a first run this compiles them, with a message
 
 if HAS_TENSORFLOW:
     import tensorflow as tf
@@ -105,7 +113,9 @@ def complaints():
     yield messages
     logging.getLogger("layerclock").removeHandler(handler)
     unexpected = list(messages)
-    for session in [each for registry in Registry.instances for each in registry.values()]:
-        if isinstance(session, KerasSession):
+    for registry, session in [(x, each) for x in Registry.instances for each in x.values()]:
+        if getattr(session, "outline", None):
+            registry.remove(id(session.outline))
+        elif isinstance(session, KerasSession):
             layerclock.remove(session.model())
     assert unexpected == []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any, Literal
 
-from layerclock._frameworks.dispatch import PYTORCH, TENSORFLOW, entry_for, framework_for
+from layerclock._frameworks.dispatch import JAX, PYTORCH, TENSORFLOW, entry_for, framework_for
 from layerclock._frameworks.protocol import Framework
 from layerclock._microbench import sweeping
 from layerclock._microbench.grid import Grid
@@ -123,10 +123,10 @@ def _name_of(layer: Any) -> str:
 
 def _framework_of_factory(factory: Any) -> Framework:
     """A function does not say what it makes, so go by what the user has imported."""
-    torch_module = getattr(sys.modules.get("torch.nn"), "Module", ())
-    if isinstance(factory, type):
-        return (entry_for(factory) or TENSORFLOW).load()
-    return (PYTORCH if torch_module and "tensorflow" not in sys.modules else TENSORFLOW).load()
+    if isinstance(factory, type) and (entry := entry_for(factory)):
+        return entry.load()
+    imported = (x for x in (TENSORFLOW, PYTORCH, JAX) if x.library in sys.modules)
+    return next(imported, TENSORFLOW).load()
 
 
 def _runner_of(layer: Any) -> LayerRunner:

@@ -1,11 +1,12 @@
 import pytest
 from drivers import EAGER, TRACED
+from jax_drivers import JITTED
 from keras_backend import is_installed
 
 from layerclock._frameworks import autosave
 from layerclock._runtime.registry import Registry
 
-DRIVERS = EAGER | TRACED
+DRIVERS = EAGER | TRACED | JITTED
 
 
 def installed(drivers):

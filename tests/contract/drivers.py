@@ -48,6 +48,9 @@ class Names:
 
 class Driver:
     is_eager = True
+    steps_are_programs = (
+        False  # a step is a run of a compiled function, and not a call of the model
+    )
 
     def build(self, description, name="net"):
         """The same description always gives the same weights."""

@@ -24,7 +24,8 @@ def test_each_layer_has_a_row_under_its_parent(driver):
     profile = layerclock.report(model)
     assert list(counts(model).items()) == [(path, (1, 2, 2)) for path in PATHS]
     assert (profile.mode, profile.batch_shape, profile.warmup) == ("train", (8, 4), 1)
-    assert (profile.notes, profile.dropped, profile.step_kind) == ((), 0, "call")
+    kind = "block" if driver.steps_are_programs else "call"
+    assert (profile.notes, profile.dropped, profile.step_kind) == ((), 0, kind)
     assert profile["block.inner"] is profile["block/inner"]
     assert [(row.depth, row.params) for row in profile][:3] == [(1, 16), (1, 32), (2, 16)]
     assert {row.output_shape for row in profile} == {(8, 4)}
@@ -60,7 +61,8 @@ def test_a_layer_of_two_parents_is_listed_under_the_first_to_call_it(driver):
     shared = Dense()
     parents = {"late": net(tied=shared), "early": net(tied=shared)}
     model = trained(driver, net(lambda x, late, early: late(early(x)), **parents))
-    assert counts(model) == {"early": (1, 2, 2), "early/tied": (2, 2, 2), "late": (1, 2, 2)}
+    tied = "late/tied" if driver.name == "linen" else "early/tied"  # where Linen keeps its weights
+    assert counts(model) == {"early": (1, 2, 2), tied: (2, 2, 2), "late": (1, 2, 2)}
 
 
 def test_a_layer_that_the_model_does_not_hold_is_its_callers_work(eager):
@@ -73,6 +75,8 @@ def test_a_layer_that_the_model_does_not_hold_is_its_callers_work(eager):
 
 
 def test_a_layer_that_did_not_run_has_no_time_and_a_note(driver):
+    if driver.name == "linen":
+        pytest.skip("a Linen module shows its parts only by calling them")
     model = trained(driver, net(lambda x, spare, used: used(x), spare=Dense(), used=Dense()))
     assert list(counts(model).items()) == [("used", (1, 2, 2)), ("spare", (0, 0, 0))]
     assert "called" in layerclock.report(model)["spare"].note
@@ -151,6 +155,8 @@ def test_a_bad_name_for_a_region(name, error):
     ("around", "steps", "calls"), [(contextlib.nullcontext, 6, 1), (layerclock.step, 3, 2)]
 )
 def test_a_step_is_a_call_unless_a_block_says_otherwise(driver, around, steps, calls):
+    """A difference: in JAX, a step is a run of a compiled program."""
+    steps, calls = (3, 2) if driver.steps_are_programs else (steps, calls)
     model = layerclock.instrument(driver.build(nested()))
     driver.train(model, forward=lambda x: model(x) + model(-x), around=around)
     assert (steps_in(model), set(counts(model).values())) == (steps, {(calls, *[steps - 1] * 2)})

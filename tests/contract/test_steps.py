@@ -19,8 +19,8 @@ def test_layers_that_are_called_in_turn_from_outside_make_one_step(driver):
     driver.train(model, 4, forward=lambda x: model.head(model.block(model.first(x))))
     profile = layerclock.report(model)
     assert counts(model) == dict.fromkeys(PATHS, (1, 3, 3))
-    assert (profile.mode, profile.dropped, len(profile.notes)) == ("train", 0, 1)
-    assert profile.notes[0].startswith(CUT)
+    assert (profile.mode, profile.dropped) == ("train", 0)
+    assert [note.startswith(CUT) for note in profile.notes] == [True][driver.steps_are_programs :]
 
 
 @pytest.mark.parametrize("is_before", [False, True])

@@ -29,6 +29,8 @@ def test_a_new_layer_takes_over_the_row_of_its_path(eager):
 
 
 def test_only_follows_the_path(driver):
+    if driver.name in ("linen", "equinox"):
+        pytest.skip("its modules cannot be changed in place")
     model = layerclock.instrument(driver.build(nested()), only="head")
     driver.put(model, "head", Dense())
     driver.train(model)

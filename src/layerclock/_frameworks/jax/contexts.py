@@ -22,6 +22,7 @@ class Context:
         self.label: Entered | None = None
         self.stack: Stack = (*(parent.stack if parent else ()), *filter(None, [scope]))
         self.is_backward: bool = bool(parent and parent.is_backward)
+        self._is_mapped: bool = bool(parent and parent._is_mapped)  # a call around it is under vmap
         self._bindings: Bindings = parent._bindings if parent else Bindings()
         self._scopes: dict[Hashable, Scope] = parent._scopes if parent else {}
         self._children: dict[Hashable, Context] = {}
@@ -32,7 +33,7 @@ class Context:
         yield self
 
     def within(self, names: Iterable[Any]) -> Context:
-        context, is_mapped = self, False
+        context, is_mapped = self, self._is_mapped
         for element in names:
             if isinstance(element, Entered):
                 context = context.entering(element, is_mapped)
@@ -55,7 +56,12 @@ class Context:
         return Context(self, scope)
 
     def in_call(self, equation: Any) -> Context:
-        return self._children.setdefault(id(equation), Context(self))
+        if id(equation) not in self._children:
+            child = self._children[id(equation)] = Context(self)
+            child._is_mapped |= "vmap" in map(
+                private_jax.transform_of, equation.source_info.name_stack.stack
+            )
+        return self._children[id(equation)]
 
     def entering(self, label: Entered, is_mapped: bool = False) -> Context:
         if label not in self._children:

@@ -104,7 +104,7 @@ class Description:
             if any(map(jaxprs.labels_in, callees)):
                 copy = self._add_bodies(copy, callees, context, owner or context, under_grad)
             copies += *barriers, copy
-            if under_grad and context.label in self._sums:
+            if context.label in self._sums:
                 self._add_free_gradient(context)
         self._hoisted = hoisted
         return private_jax.with_equations(jaxpr, copies)

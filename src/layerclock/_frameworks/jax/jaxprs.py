@@ -60,14 +60,14 @@ def labels_in(jaxpr: Any) -> frozenset[Entered]:
 
 
 def labels_of_sums(jaxpr: Any) -> set[Entered]:
-    """Those of the layers that only add, if there is a backward pass."""
+    """Those of the layers that only add, and through which a backward pass goes."""
     sums, others, has_backward = set[Entered](), set[Entered](), False
     for equation in equations_in(jaxpr):
         names = equation.source_info.name_stack.stack
         has_backward |= "transpose" in map(private_jax.transform_of, names)
         found = sums if equation.primitive.name == "add" else others
         found.update(each for each in names if isinstance(each, Entered))
-    return sums - others if has_backward else set()
+    return {each for each in sums - others if has_backward and each.is_differentiated}
 
 
 def name_stacks(equations: Sequence[Any]) -> list[tuple[Any, ...]]:

@@ -35,6 +35,7 @@ class Entered(Label):
     scope: Scope
     module: Any = None  # a `Member`, if only the whole program can show which layer that is
     is_mapped: bool = False  # the shape of its input has an axis that `vmap` hides
+    is_differentiated: bool = False
     # Layers that return their input have no op, so their neighbours carry their labels.
     idle_before: list[Entered] = field(default_factory=list)
     idle_within: list[Entered] = field(default_factory=list)  # after its last child with ops
@@ -67,7 +68,7 @@ def traced_call(labels: Sequence[Entered], call: Callable[[], Any], arguments: A
             stack.enter_context(inside(label))
         outputs = call()
         for label in labels:
-            _note_outputs(label.scope, arguments, outputs)
+            _note_outputs(label, arguments, outputs)
     return outputs
 
 
@@ -100,7 +101,8 @@ def _note_inputs(label: Entered, arguments: Any) -> None:
 
 
 @guarded
-def _note_outputs(scope: Scope, arguments: Any, outputs: Any) -> None:
+def _note_outputs(label: Entered, arguments: Any, outputs: Any) -> None:
+    scope, label.is_differentiated = label.scope, private_jax.has_tangent(outputs)
     shapes = tuple(map(_shape_of, _leaves(outputs)))
     shape: OutputShape = shapes[0] if len(shapes) == 1 else shapes
     scope.output_shape = shape

@@ -68,6 +68,13 @@ def mapped_sizes(value: Any) -> Iterator[int]:
         value = value.val
 
 
+def has_tangent(value: Any) -> bool:
+    while isinstance(value, batching.BatchTracer):
+        value = value.val
+    is_dual = isinstance(value, ad.JVPTracer | ad.LinearizeTracer)
+    return is_dual and type(value.tangent) is not ad.Zero
+
+
 def hook_primitives(undo: ExitStack, hook: Function) -> None:
     """`hook(original, primitive, *operands, **parameters)` applies any primitive."""
     patch(undo, core.Primitive, "bind", hook)

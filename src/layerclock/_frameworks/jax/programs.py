@@ -88,6 +88,7 @@ class Program:
         tracker, holders = thread.tracker, self.holders()
         if tracker.eager_calls:
             return self._run_untouched(run)
+        tracker.last_model = holders[0].model if holders else tracker.last_model
         choice, sample, failed = Scope(Kind.UNTIMED), None, True
         try:
             if any(sampling.is_undecided(each, tracker) for each in holders):
@@ -105,7 +106,6 @@ class Program:
                 with queue.Batch():
                     sample.end(failed)
         for session in holders:
-            tracker.last_model = session.model
             if self._small_result is not None:
                 session.latest_results[threading.get_ident()] = results[self._small_result]
         tracker.collect_if_between_steps()

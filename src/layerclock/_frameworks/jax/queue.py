@@ -6,9 +6,11 @@ are each a run of a program of one marker, as a CUDA event would be on a stream.
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias
 
@@ -22,6 +24,7 @@ from layerclock._runtime.registry import guarded
 
 Devices: TypeAlias = tuple[Any, ...]
 
+_PROCESS = os.getpid()  # a forked child, such as a data loader's, has none of XLA's threads
 _call = jax.stages.Compiled.__call__  # without the hook for the user's executables
 
 
@@ -56,9 +59,14 @@ def write(devices: Devices, index: int, stamps: Sequence[int]) -> None:
         _held.stamps.setdefault(devices, [[] for _ in devices])[index] += stamps
 
 
-def wait_for(devices: Devices) -> None:
-    """Until they have done all that this thread has given them."""
-    _marker(devices, ((),) * len(devices))().block_until_ready()
+def wait_for(devices: Devices, results: Sequence[Any] = ()) -> None:
+    """Until they have done all that this thread has given them, and `results` are there."""
+    if os.getpid() == _PROCESS:
+        for each in (_marker(devices, ((),) * len(devices))(), *results):
+            with suppress(
+                RuntimeError
+            ):  # it was donated, or its step failed, as the user will hear
+                each.block_until_ready()
 
 
 def default_device() -> Any:
@@ -68,7 +76,8 @@ def default_device() -> Any:
 
 @guarded
 def _dispatch(devices: Devices, stamps: tuple[tuple[int, ...], ...]) -> None:
-    _marker(devices, stamps)()
+    if os.getpid() == _PROCESS:
+        _marker(devices, stamps)()
 
 
 @lru_cache(maxsize=4096)

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
-
-import jax
 
 from layerclock._frameworks.jax import handlers, queue
 from layerclock._frameworks.keras.session import KerasSession
@@ -59,13 +55,9 @@ class JaxSession(KerasSession):
         return write
 
     def wait(self) -> None:
-        """For the steps that have been dispatched. If one fails, that is for the user to hear."""
-        self.latest_results.pop(threading.get_ident(), None)
-        with suppress(RuntimeError):
-            queue.wait_for(self.runs_on)
-        for thread in list(self.latest_results):
-            with suppress(RuntimeError):  # it may have been donated to a later step
-                jax.block_until_ready(self.latest_results.pop(thread, None))
+        """For the steps that any thread has dispatched."""
+        results, self.latest_results = self.latest_results, {}
+        queue.wait_for(self.runs_on, list(results.values()))
         self.name_streams()
 
     def weight_shapes(self) -> set[tuple[int, ...]]:

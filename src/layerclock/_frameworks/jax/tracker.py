@@ -27,7 +27,7 @@ class JaxTracker(ThreadTracker):
     def __init__(self) -> None:
         super().__init__()
         self.eager_calls = 0  # of layers, outside any trace
-        self.is_dispatching = False
+        self.is_dispatching = self._runs_steps = False
         _trackers.add(self)
 
     @property
@@ -39,7 +39,12 @@ class JaxTracker(ThreadTracker):
             super().record(new, stamps)
 
     def write(self, replica: Replica, stamps: Sequence[int], stream: int = 0) -> None:
-        cast(JaxSession, replica.session).write(replica.index, stamps)
+        """The regions of a thread that only loads data must not turn up in another's steps."""
+        self._runs_steps = self._runs_steps or any(x.in_step for x in self.positions.values())
+        if self._runs_steps or self.last_model:
+            cast(JaxSession, replica.session).write(replica.index, stamps)
+        else:
+            super().write(replica, stamps)
 
     def check_alone(self, session: JaxSession) -> None:
         """Markers can tell runs apart, but not whose scopes lie around them, nor whose kernels."""

@@ -64,8 +64,13 @@ class Bindings:
         if copy.is_traced and copy.outline.params and self.caller:
             groups.append(set(self.caller.members()) - {self.caller})
         for group in groups:
-            if fitting := [part for part in group if part.admits(copy.outline)]:
-                return fitting[0] if len(fitting) == 1 else None
+            fitting = [part for part in group if part.admits(copy.outline)]
+            if len(fitting) == 1:
+                return fitting[0]
+            for member in (each for part in fitting for each in part.members()):
+                member.has_unsure_copy = True
+            if fitting:
+                break
         return None
 
     def _holders_of(self, members: Iterable[Member]) -> set[Part]:

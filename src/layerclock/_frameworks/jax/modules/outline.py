@@ -22,6 +22,7 @@ class Part:
         self.parts: dict[str, Part] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}  # of its own weights
         self.params = 0  # with those of its parts
+        self.has_unsure_copy = False  # one that might as well be of another part has been called
 
     def members(self) -> Iterator[Part]:
         yield self
@@ -95,4 +96,6 @@ def count_params(holder: Part | None) -> int:
 
 
 def caveat_for(node: LayerNode) -> str | None:
+    if (part := node.layer()) and part.has_unsure_copy:
+        return "a copy was called that cannot be told from its like: that time is the caller's"
     return None
