@@ -5,6 +5,8 @@ import random
 import pytest
 from made_up import MS, Script
 
+from layerclock._model.records import Signal, run_tag
+
 STEP = {"data": 1, "forward a": 2, "backward a": 4}
 
 
@@ -35,6 +37,31 @@ def test_a_fit_adds_up():
     expected = {"steady": 210, "compiling": 100, "validation": 60, "callbacks": 30, "between": 15}
     assert parts(profile) == expected
     assert "Run 415 ms, 598 samples/s: steady steps 51%, compiling 24%" in words(profile)
+
+
+def test_a_trainers_fetch_joins_its_run_unless_that_is_not_timed():
+    def fetch(ending=Signal.PAUSE):
+        script.signal(Signal.FETCH, run_tag("train"))
+        script.spend("data", 3)
+        script.signal(ending)
+        with script.doing("callbacks"):
+            script.wait(1)
+
+    script = Script()
+    with script.doing("train"):
+        for is_first in (True, False, False):
+            fetch()
+            script.step({"forward a": 2, "backward a": 4}, warm_up=is_first)
+        fetch()
+        script.signal(Signal.SKIP_BEGIN)
+        with script.doing("untimed", 1):
+            script.wait(6)
+        fetch(Signal.ABORT)  # the data has run out
+    profile = script.profile()
+    assert (profile.step.median, profile.phases.data.median) == pytest.approx((0.009, 0.003))
+    assert (profile._run.steps, profile.notes) == (4, ())
+    expected = {"steady": 18, "compiling": 9, "untimed": 9, "callbacks": 5, "between": 3}
+    assert parts(profile) == expected
 
 
 def test_the_time_between_two_fits_is_no_part_of_the_run():

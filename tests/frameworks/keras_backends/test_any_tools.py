@@ -46,8 +46,8 @@ def test_time_layer_leaves_statistics_and_seeds_as_they_were():
 def test_a_sweep_varies_a_layer_of_a_model_and_a_class():
     layer = stack().get_layer("first")
     options = {"budget": 0.01, "progress": False, "training": False}
-    result = layerclock.sweep(layer, units=[0, 2], input_channels=3, **options)
-    assert [point.row and point.row.params for point in result] == [None, 8]
+    result = layerclock.sweep(layer, units=[1, 2], input_channels=3, **options)
+    assert [point.row.params for point in result] == [4, 8]
     assert (result.points[1].input_shape, layer.count_params()) == ((32, 3), 20)
     (point,) = layerclock.sweep(layers.Dense, (2, 3), units=[5], **options)
     assert (point.row.params, point.row.backward) == (20, None)

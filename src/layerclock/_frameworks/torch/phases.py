@@ -33,10 +33,13 @@ def hook_libraries() -> None:
 
 @guarded
 def scope_for(phase: Phase, updated: Iterable[TorchSession] | None = None) -> OpenScope | None:
-    """None if no model records it. `updated` are the models of the optimizer that is to step."""
+    """None if no model records it, or if it is under way.
+
+    `updated` are the models of the optimizer that is to step.
+    """
     tracker = thread.tracker
-    if any(at.owner for at in tracker.positions.values()):
-        return OpenScope(tracker, Scope(Kind.PHASE, phase=phase))
+    if phases := {at.attribution.payer.phase for at in tracker.positions.values() if at.owner}:
+        return None if phases == {phase} else OpenScope(tracker, Scope(Kind.PHASE, phase=phase))
     if phase == "loss" or (tracker.in_backward and phase != "reduce"):
         return None
     following = [

@@ -25,9 +25,7 @@ def install(undo: ExitStack, library: OnTorch) -> None:
 
 
 def _in_phase(phase: Phase, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    positions = thread.tracker.positions.values()
-    is_in_it = bool(positions) and all(at.attribution.payer.phase == phase for at in positions)
-    if is_in_it or (scope := phases.scope_for(phase)) is None:
+    if (scope := phases.scope_for(phase)) is None:
         return original(*args, **kwargs)
     with scope:
         return original(*args, **kwargs)
@@ -38,7 +36,7 @@ def _update(
 ) -> Any:
     """Outside any step, it completes one of the user's own loop."""
     tracker = thread.tracker
-    if tracker.untimed or any(at.owner for at in tracker.positions.values()):
+    if tracker.untimed or any(at.in_step for at in tracker.positions.values()):
         return _in_phase("optimizer", original, optimizer, *args, **kwargs)
     given = args[1] if len(args) > 1 else kwargs.get("trainable_variables")
     weights = partial(library.weights_updated_by, optimizer, given)

@@ -9,6 +9,7 @@ from layerclock._frameworks.keras.session import KerasSession
 from layerclock._frameworks.torch import anatomy
 from layerclock._frameworks.torch.session import IN_WHOLE, TorchSession
 from layerclock._model.records import Mode
+from layerclock._runtime.registry import guarded
 from layerclock._runtime.scopes import Kind, Scope
 from layerclock._runtime.selection import Selection
 
@@ -47,6 +48,7 @@ class TorchKerasSession(KerasSession, TorchSession):
         if isinstance(previous, TorchKerasSession):
             self.compiled_modes = previous.compiled_modes
 
+    @guarded
     def note_timed_whole(self, is_whole: bool) -> None:
         """Say so in the report and in each row, for as long as the steps are compiled."""
         if is_whole == (_WHOLE in self.compile_notes):
@@ -59,7 +61,7 @@ class TorchKerasSession(KerasSession, TorchSession):
                 node.caveat = node.caveat or IN_WHOLE
 
     def describe(self) -> Any:
-        """Nothing tells the cursor that a Keras layer has moved, as its holder has no index."""
+        """The cursor cannot see that a Keras layer has moved, so it learns its calls again."""
         before = self.tree.depths()
         description = super().describe()
         if self.tree.depths() != before:
