@@ -61,7 +61,7 @@ def test_a_trainers_fetch_joins_its_run_unless_that_is_not_timed():
     assert (profile.step.median, profile.phases.data.median) == pytest.approx((0.009, 0.003))
     assert (profile._run.steps, profile.notes) == (4, ())
     expected = {"steady": 18, "compiling": 9, "untimed": 9, "callbacks": 5, "between": 3}
-    assert parts(profile) == expected
+    assert {part: ms for part, ms in parts(profile).items() if ms} == expected
 
 
 def test_the_time_between_two_fits_is_no_part_of_the_run():

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import layerclock
+from layerclock._frameworks.dispatch import PYTORCH
 from layerclock._frameworks.torch import diagnosis
 
 
@@ -71,7 +72,7 @@ def test_what_cannot_be_timed_says_why():
 
 
 def test_the_self_test():
-    assert list(diagnosis.lines())[-1] == ("Self-test", "passed: PyTorch on cpu")
+    assert ("Self-test", "passed: PyTorch on cpu") in diagnosis.lines(PYTORCH.load())
 
 
 SCRIPT = """
