@@ -63,7 +63,8 @@ def test_save_to_follows_the_run_and_ends_whole(driver, tmp_path):
     for _ in range(3):
         make_a_write_due()
         step()
-    assert layerclock.load(path).step.count == 2
+    still_running = driver.steps_are_programs  # a write does not wait for the last step
+    assert layerclock.load(path).step.count in (2, 2 - still_running)
     step()
     layerclock.remove(model)
     assert layerclock.load(path).step.count == 3

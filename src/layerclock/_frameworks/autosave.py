@@ -44,6 +44,7 @@ class Autosave:
         """Write the whole profile, for the last time."""
         if os.getpid() != self._process:
             return
+        self.session.wait()
         with self._lock:
             self._write(is_last=True)
             self.cancel()

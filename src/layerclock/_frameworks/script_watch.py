@@ -102,6 +102,7 @@ class ScriptWatch:
         profiles = []
         for session in self.sessions():
             try:
+                session.wait()
                 profiles.append(session.report(None))
             except LayerclockError as error:
                 log.warning("layerclock: %s", error)

@@ -114,6 +114,9 @@ class Session:
         self._channels.clear()
         self.drop_caches()
 
+    def wait(self) -> None:
+        """For the steps that a framework has dispatched, and that have yet to run."""
+
     def activity_writer(self) -> Callable[[int], None]:
         """For a framework whose steps run later than they are called, to record these in turn."""
         return partial(_core.write_to_each, self._channels, int(Signal.ACTIVITY))

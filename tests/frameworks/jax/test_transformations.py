@@ -156,6 +156,21 @@ def test_a_scan_over_blocks_is_one_row_with_a_call_for_each(spy, library):
     assert layerclock.report(model)["stack"].params // 3 == layerclock.report(model)["head"].params
 
 
+@pytest.mark.parametrize("fused", [None, True])
+def test_a_scan_that_xla_would_make_one_kernel_is_kept_apart_unless_fused_is_asked_for(fused):
+    class Tiny(eqx.Module):
+        stack: eqx.nn.LayerNorm
+
+        def __call__(self, x):
+            return jax.lax.scan(lambda x, norm: (norm(x), None), x, self.stack)[0]
+
+    model = Tiny(jax.vmap(lambda _: eqx.nn.LayerNorm(4))(jnp.arange(3)))
+    jax.jit(call)(layerclock.instrument(model, fused=fused), X[0])
+    profile = layerclock.report(model)
+    assert (profile.fused, profile["stack"].calls) == ((True, 1) if fused else (False, 3))
+    assert not fused or "counts as one call" in profile["stack"].note
+
+
 def test_a_while_loop_counts_the_calls_that_it_makes():
     model = layerclock.instrument(Blocks([Block(0)], call))
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from layerclock._frameworks.jax import private_jax
+from layerclock._frameworks.jax import jaxprs, private_jax
 from layerclock._frameworks.jax.labels import Entered
 from layerclock._frameworks.jax.modules.copies import Bindings, Operands
 from layerclock._model.records import Phase
@@ -51,9 +51,21 @@ class Context:
             child.is_backward |= phase == "backward"
         return self._children[phase]
 
-    def charging(self, scope: Scope) -> Context:
-        """For work on behalf of a layer that is no call of it."""
-        return Context(self, scope)
+    def stacks_in(self, jaxpr: Any) -> Iterator[Stack]:
+        """Those of the labelled ops of a jaxpr that runs here, and of all that it calls."""
+        for equation in private_jax.opened(jaxpr).eqns if jaxprs.labels_in(jaxpr) else ():
+            inner = self.within(equation.source_info.name_stack.stack)
+            yield inner.stack
+            for callee in jaxprs.callees(equation.primitive, equation.params):
+                is_call = equation.primitive.name in jaxprs.CALLS
+                yield from (inner.in_call(equation) if is_call else inner).stacks_in(callee)
+
+    def owner_of_loop(self, stacks: Iterable[Stack]) -> Context:
+        """A scan over one stack of layers slices their weights and keeps their results."""
+        called = {x.serial: x for stack in stacks for x in stack[len(self.stack) :][:1]}
+        scopes = [*called.values(), *(x for x in self.stack if x.kind is Kind.LAYER)]
+        is_one_layer = len(called) == 1 < len(scopes) and scopes[0].kind is Kind.LAYER
+        return Context(self, scopes[0]) if is_one_layer else self
 
     def in_call(self, equation: Any) -> Context:
         if id(equation) not in self._children:

@@ -7,7 +7,7 @@ apart, the copy gets barriers between them.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -33,9 +33,9 @@ _KINDS: dict[str, OpKind] = {
 class Description:
     """Its stacks start at the program. What lies around that is known only when it is called."""
 
-    def __init__(self, jaxpr: Any, row_of: Callable[[Stack], Hashable] | None = None) -> None:
-        """With `row_of`, there is a barrier wherever a value goes from one row to another."""
-        self._row_of = cache(row_of) if row_of else None
+    def __init__(self, jaxpr: Any, row_of: Callable[[Stack], Hashable], apart: bool) -> None:
+        """With `apart`, there is a barrier wherever a value goes from one row to another."""
+        self._row_of, self._apart = cache(row_of), apart
         self._ops: list[SourceOp] = []
         self._groups: list[tuple[Stack, Scope | None, int]] = []  # with what it enters, and a body
         self._reducing: list[int] = []
@@ -44,18 +44,17 @@ class Description:
         self._entered: set[tuple[Context, int]] = set()
         self._hoisted: frozenset[Entered] = frozenset()
         self._has_called = self._has_returned = False  # the model's forward and backward pass
-        jaxpr = private_jax.without_dead_code(jaxpr)
         self._labels = jaxprs.labels_in(jaxpr)
         self._sums = jaxprs.labels_of_sums(jaxpr)
         self._at, self._body = Context(), 0
         self.jaxpr = self._add_body(jaxpr, self._at, self._at, caller=None, under_grad=False)
-        self.scopes = list(dict.fromkeys(x for stack, *_ in self._groups for x in stack))
+        self.has_bodies = len(self._bodies) > 1
 
     def source(
         self, around: Stack, locate: Callable[[Stack], Positions], devices: Mapping[Replica, int]
     ) -> Source:
         """`around` is the stack at the call, and `locate` takes one that starts from there."""
-        source = Source(False, self._ops, apart=self._row_of is not None, devices=devices)
+        source = Source(False, self._ops, apart=self._apart, devices=devices)
         is_sharded = len(set(devices.values())) > 1
         source.reducing_groups = self._reducing if is_sharded else []
         source.bodies = [Body(locate((*around, *x)), caller) for x, caller in self._bodies]
@@ -96,13 +95,15 @@ class Description:
             if equation.primitive.name in jaxprs.CALLS and any(map(_must_be_opened, callees)):
                 copies.append(self._add_call(equation, callees[0], context, under_grad))
                 continue
-            owner = (
-                _owner_of_loop(callees[0], context) if equation.primitive.name == "scan" else None
-            )
-            self._move_to(owner or context)
+            # A loop that stays in one row, as that of an RNN does, is one op.
+            stacks = {x for callee in callees for x in context.stacks_in(callee)}
+            has_moves = any(self._row_of(x) != self._row_of(context.stack) for x in stacks)
+            is_scan = has_moves and equation.primitive.name == "scan"
+            owner = context.owner_of_loop(stacks) if is_scan else context
+            self._move_to(owner)
             *barriers, copy = self._add_op(equation)
-            if any(map(jaxprs.labels_in, callees)):
-                copy = self._add_bodies(copy, callees, context, owner or context, under_grad)
+            if has_moves:
+                copy = self._add_bodies(copy, callees, context, owner, under_grad)
             copies += *barriers, copy
             if context.label in self._sums:
                 self._add_free_gradient(context)
@@ -155,11 +156,11 @@ class Description:
 
     def _from_other_rows(self, variables: Sequence[Any], reader: int) -> list[Any]:
         """A product takes its weights through it too, or XLA would merge it with others."""
-        if (row_of := self._row_of) is None:
+        if not self._apart:
             return []
 
         def row(op: int) -> Hashable:
-            return row_of(self._groups[self._ops[op].group][0])
+            return self._row_of(self._groups[self._ops[op].group][0])
 
         arrays = [each for each in dict.fromkeys(variables) if _is_float_array(each)]
         if self._ops[reader].kind == "product":
@@ -233,25 +234,6 @@ class Description:
         self._at = context
         if not (only_if_new and self._groups[-1][0] == context.stack):
             self._groups.append((context.stack, entered, self._body))
-
-
-def _owner_of_loop(body: Any, context: Context) -> Context | None:
-    """A scan over one stack of layers slices their weights and keeps their results, at a cost."""
-    depth = len(context.stack)
-
-    def called(jaxpr: Any, outer: Context) -> Iterator[Scope]:
-        for equation in private_jax.opened(jaxpr).eqns:
-            inner = outer.within(equation.source_info.name_stack.stack)
-            yield from inner.stack[depth:][:1]
-            callees = jaxprs.callees(equation.primitive, equation.params)
-            for callee in callees if len(inner.stack) == depth else ():
-                yield from called(callee, inner.in_call(equation))
-
-    scopes = list({each.serial: each for each in called(body, context)}.values())
-    if len(scopes) != 1 or scopes[0].kind is not Kind.LAYER:
-        return None
-    is_in_model = any(each.kind is Kind.LAYER for each in context.stack)
-    return context.charging(scopes[0]) if is_in_model else None
 
 
 def _must_be_opened(callee: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any
 
-from layerclock._frameworks.jax import compiling, handlers, private_jax
+from layerclock._frameworks.jax import compiling, handlers, jaxprs
 from layerclock._frameworks.jax.describing import Description
 from layerclock._frameworks.jax.session import JaxSession
 from layerclock._frameworks.jax.tracker import JaxTracker
@@ -17,8 +17,8 @@ from layerclock._runtime import positions
 from layerclock._runtime.kernels import MIXED_STEPS, Group
 from layerclock._runtime.scopes import Kind, Scope, Stack
 
-# XLA's compiler for the CPU would drop the barriers before it fuses.
-_KEEP_BARRIERS = ("xla_disable_hlo_passes", "cse_barrier_expander")
+# For the CPU, XLA would drop the barriers before it fuses, and make a small loop one kernel.
+_DROPS_BARRIERS, _FUSES_LOOPS = "cse_barrier_expander", "small-while-loop-hoisting"
 
 
 class HidesLayers(Exception):
@@ -28,29 +28,27 @@ class HidesLayers(Exception):
 class MarkedCopy:
     def __init__(
         self,
-        fused: Description,
+        jaxpr: Any,
         parameters: dict[str, Any],
         sessions: Sequence[JaxSession],
         outer: Stack,
-        apart: bool = False,
+        fused: bool | None,
     ) -> None:
         """`parameters` are those of the user's call, and `outer` is the stack at that."""
-        self._sessions, self._outer = sessions, outer
+        self._sessions, self._outer, self.fused = sessions, outer, fused
         self._devices: tuple[Any, ...] = ()
         self._has_run = self.has_compiled = False
         # A run is one step, unless it is part of one or says itself where its steps are.
-        has_steps = any(scope.kind is Kind.STEP_BLOCK for scope in fused.scopes)
+        has_steps = any(x.scope.kind is Kind.STEP_BLOCK for x in jaxprs.labels_in(jaxpr))
         is_trainers = any(scope.kind is Kind.RUN for scope in outer)
         self._around = () if has_steps or is_trainers else (Scope(Kind.STEP_BLOCK),)
-        self._apart = apart or any(each.selection.fused is False for each in sessions)
-        self._description = Description(parameters["jaxpr"], self._row_of) if self._apart else fused
+        self._description = Description(jaxpr, self._row_of, apart=fused is False)
         options = parameters["compiler_options_kvs"]
-        if self._apart and sessions[0].runs_on[0].platform == "cpu":
-            options = (*options, _KEEP_BARRIERS)
-        jaxpr = self._description.jaxpr
+        if fused is False and sessions[0].runs_on[0].platform == "cpu":
+            passes = [_DROPS_BARRIERS, *[_FUSES_LOOPS] * self._description.has_bodies]
+            options = (*options, ("xla_disable_hlo_passes", ",".join(passes)))
         self._changes = {
-            # JAX keeps its executables by the jaxpr, which two copies must not share.
-            "jaxpr": private_jax.with_equations(jaxpr, private_jax.opened(jaxpr).eqns),
+            "jaxpr": self._description.jaxpr,
             "name": compiling.name_for(self, parameters["name"]),
             "compiler_options_kvs": options,
         }
@@ -93,8 +91,7 @@ class MarkedCopy:
         return self._description.source(self._around, cache(locate), ordinals)
 
     def review(self, source: Source, findings: Findings) -> None:
-        insists = all(each.selection.fused for each in self._sessions)
-        if (findings.hides_layers or findings.mixes_steps) and not (insists or self._apart):
+        if (findings.hides_layers or findings.mixes_steps) and self.fused is None:
             raise HidesLayers
         for session in self._sessions if findings.mixes_steps else ():
             session.complain(MIXED_STEPS)

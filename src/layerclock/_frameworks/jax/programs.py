@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from layerclock._errors import gist, log
 from layerclock._frameworks.jax import jaxprs, private_jax, queue
 from layerclock._frameworks.jax.compiling import NotCompiled
-from layerclock._frameworks.jax.describing import Description
+from layerclock._frameworks.jax.contexts import Context
 from layerclock._frameworks.jax.marked_copy import HidesLayers, MarkedCopy
 from layerclock._frameworks.jax.session import JaxSession, sessions
 from layerclock._frameworks.jax.tracker import JaxTracker, thread
@@ -51,21 +51,22 @@ def _program_of(jaxpr: Any) -> Program | None:
     """One without layers may still be the optimizer or a region of a step."""
     if jaxpr not in _programs:
         matters = jaxprs.labels_in(jaxpr) or any(map(jaxprs.phase_of, jaxprs.equations_in(jaxpr)))
-        _programs[jaxpr] = Program(Description(jaxpr)) if matters else None
+        _programs[jaxpr] = Program(private_jax.without_dead_code(jaxpr)) if matters else None
     return _programs[jaxpr]
 
 
 class Program:
     """It has a copy for each set of timed models, and each stack of scopes that it is called in."""
 
-    def __init__(self, description: Description) -> None:
-        self._description = description
-        self._layers = [each for each in description.scopes if each.kind is Kind.LAYER]
+    def __init__(self, jaxpr: Any) -> None:
+        self._jaxpr = jaxpr
+        scopes = {scope: None for stack in Context().stacks_in(jaxpr) for scope in stack}
+        self._layers = [each for each in scopes if each.kind is Kind.LAYER]
         self._mode: Mode = "train" if any(each.backward for each in self._layers) else "predict"
         self._copies: dict[Hashable, MarkedCopy | None] = {}  # None if it cannot be marked
         self._holders: tuple[int, list[JaxSession]] = (-1, [])
         self._has_run_untouched = False
-        outputs = enumerate(private_jax.opened(description.jaxpr).outvars)
+        outputs = enumerate(private_jax.opened(jaxpr).outvars)
         size, index = min(
             ((getattr(x.aval, "size", _SMALL), i) for i, x in outputs), default=(_SMALL, 0)
         )
@@ -117,7 +118,9 @@ class Program:
         stack = tracker.stack
         key = (*timed, *((x.kind, x.name, x.mode, x.phase, x.subject) for x in stack))
         if key not in self._copies:
-            self._copies[key] = _make_copy(self._description, parameters, timed, stack)
+            wishes = {each.selection.fused for each in timed}
+            fused = False if False in wishes else None if None in wishes else True
+            self._copies[key] = _make_copy(self._jaxpr, parameters, timed, stack, fused)
         while copy := self._copies[key]:
             try:
                 return copy.run(run, tracker)
@@ -127,9 +130,11 @@ class Program:
                 if copy.has_compiled:  # the step itself has failed, and may have used its operands
                     raise
                 cause = error
-            if not isinstance(cause, HidesLayers):
+            if not (isinstance(cause, HidesLayers) or copy.fused is False):
                 break
-            self._copies[key] = _make_copy(self._description, parameters, timed, stack, apart=True)
+            # Its layers are kept apart if fusion hides one, and fused if that cannot be compiled.
+            fused = copy.fused is False
+            self._copies[key] = _make_copy(self._jaxpr, parameters, timed, stack, fused)
         results = self._run_untouched(run)  # which raises, if the fault is not layerclock's
         if copy:
             self._copies[key] = None

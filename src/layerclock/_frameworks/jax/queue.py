@@ -61,12 +61,12 @@ def write(devices: Devices, index: int, stamps: Sequence[int]) -> None:
 
 def wait_for(devices: Devices, results: Sequence[Any] = ()) -> None:
     """Until they have done all that this thread has given them, and `results` are there."""
-    if os.getpid() == _PROCESS:
-        for each in (_marker(devices, ((),) * len(devices))(), *results):
-            with suppress(
-                RuntimeError
-            ):  # it was donated, or its step failed, as the user will hear
-                each.block_until_ready()
+    if os.getpid() != _PROCESS:
+        return
+    # A result may have been donated since. If a step has failed, that is for the user to hear.
+    for result in (None, *results):
+        with suppress(RuntimeError):
+            (_marker(devices, ((),) * len(devices))() if result is None else result).block_until_ready()
 
 
 def default_device() -> Any:

@@ -55,7 +55,6 @@ class JaxSession(KerasSession):
         return write
 
     def wait(self) -> None:
-        """For the steps that any thread has dispatched."""
         results, self.latest_results = self.latest_results, {}
         queue.wait_for(self.runs_on, list(results.values()))
         self.name_streams()

@@ -25,6 +25,7 @@ class Pure(NamedTuple):
     call: Callable[[Any, Any, Any], Any]  # of its weights, its other state and its inputs
     weights: Any
     state: Any
+    params: int | None = None  # if it counts more than its weights
 
 
 class LayerBench:
@@ -34,7 +35,7 @@ class LayerBench:
         self._pure, self._settings = pure, settings
         self._holder = new_part(LayerBench)  # stands for the model, which has no row of its own
         self._holder.parts[name] = self._layer = new_part(type(layer))
-        self._layer.params = sum(each.size for each in jax.tree.leaves(pure.weights))
+        self._layer.params = pure.params or sum(each.size for each in jax.tree.leaves(pure.weights))
         self._session = instrumenting.session_for(self._holder, Selection(fused=False))
         undo.enter_context(sessions.isolating(self._session))
         instrumenting.hook_programs()

@@ -11,6 +11,7 @@ import jax
 
 from layerclock._frameworks.jax.modules.reading import library_of
 from layerclock._frameworks.jax.single_layer.bench import Pure
+from layerclock._frameworks.keras import anatomy
 from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.keras.restore_state import VariableBackup
 from layerclock._frameworks.keras.single_layer.layer_inputs import as_arguments, training_flag
@@ -40,7 +41,8 @@ def _of_keras(layer: Any, inputs: Any, training: bool) -> Pure:
 
     trained, others = layer.trainable_variables, layer.non_trainable_variables
     variables = [*trained, *others]
-    return Pure(call, [each.value for each in trained], [each.value for each in others])
+    weights, state = ([each.value for each in group] for group in (trained, others))
+    return Pure(call, weights, state, anatomy.count_params(layer))
 
 
 def _of_nnx(nnx: Any, layer: Any, inputs: Any, training: bool) -> Pure:
