@@ -6,7 +6,6 @@ Identical models take short turns in a random order, and a figure is the median 
 The control is a second untouched model: a figure as near to 1 as the control is noise.
 """
 
-import ctypes
 import random
 import statistics
 import tempfile
@@ -15,6 +14,7 @@ import time
 import keras
 import models
 import tensorflow as tf
+from turns import keep_freed_memory
 
 import layerclock
 
@@ -23,13 +23,6 @@ SAMPLED = ("mlp", "cnn")  # these are also run with every=100
 BOTH_WAYS = ("mlp", "cnn", "blocks")  # and these, under XLA, with fused=True and fused=False
 EXECUTIONS, MODES = ("graph", "xla"), ("train", "predict")
 TURN_SECONDS = 0.08
-
-
-def keep_freed_memory():
-    """Otherwise glibc's page faults favour one of two identical models by up to 30%."""
-    mallopt = ctypes.CDLL(None).mallopt
-    trim_threshold, top_pad, mmap_max = -1, -2, -4
-    mallopt(trim_threshold, 2**31 - 1), mallopt(top_pad, 2**28), mallopt(mmap_max, 0)
 
 
 class Runner(keras.callbacks.Callback):

@@ -5,20 +5,19 @@ torch.compile instead. It uses a GPU if there is one. Run it on a quiet machine.
 """
 
 import multiprocessing
-import random
-import statistics
 import sys
-import time
+from functools import partial
 
 import torch
 import torchvision
+import turns
 from torch import nn
 from torch_training import Trainer
 
 import layerclock
 
 LEAST_ATTRIBUTED = 0.95
-SECONDS, LEAST_ROUNDS = 90, 5
+SECONDS = 90
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BATCH = (256, 3, 224, 224) if DEVICE == "cuda" else (9, 3, 64, 64)
 
@@ -55,21 +54,10 @@ def overhead(build, steps, **settings):
 
     The profiler has rounds of its own, as freeing its events slows whoever comes next.
     """
-    trainer, shuffler = trainer_of(build), random.Random(0)
+    turn = partial(trainer_of(build).seconds, steps=steps, warm_up=2, **settings)
     print(build.__name__, settings or "")
-    for contenders, seconds in ((["control", "layerclock"], SECONDS), (["torch.profiler"], 0)):
-        rounds, end = [], time.perf_counter() + seconds
-        while len(rounds) < LEAST_ROUNDS or time.perf_counter() < end:
-            order = shuffler.sample(["untouched", *contenders], len(contenders) + 1)
-            rounds.append({each: trainer.seconds(each, steps, 2, **settings) for each in order})
-        print_ratios(rounds, contenders)
-
-
-def print_ratios(rounds, contenders):
-    step = statistics.median(r["untouched"] for r in rounds)
-    for each in contenders:
-        ratio = statistics.median(r[each] / r["untouched"] for r in rounds)
-        print(f"  {each:15}{ratio:.3f} of {step * 1e3:.1f} ms, in {len(rounds)} rounds")
+    turns.compare(turn, ["control", "layerclock"], SECONDS)
+    turns.compare(turn, ["torch.profiler"], 0)
 
 
 def take_turns(build, contender, steps, pipe):
@@ -87,7 +75,7 @@ def take_turns(build, contender, steps, pipe):
 
 def compiled_overhead(build, steps):
     """Each contender has a process, as `instrument` and `remove` have the model compiled again."""
-    context, pipes, shuffler = multiprocessing.get_context("spawn"), {}, random.Random(0)
+    context, pipes = multiprocessing.get_context("spawn"), {}
 
     def turn(contender):
         pipes[contender].send(True)
@@ -98,13 +86,10 @@ def compiled_overhead(build, steps):
         context.Process(target=take_turns, args=(build, each, steps, theirs)).start()
         theirs.close()
         turn(each)  # it compiles
-    rounds, end = [], time.perf_counter() + SECONDS
-    while len(rounds) < LEAST_ROUNDS or time.perf_counter() < end:
-        rounds.append({each: turn(each) for each in shuffler.sample(list(pipes), len(pipes))})
+    print(build.__name__, "under torch.compile")
+    turns.compare(turn, ["control", "layerclock"], SECONDS)
     for pipe in pipes.values():
         pipe.send(False)
-    print(build.__name__, "under torch.compile")
-    print_ratios(rounds, ["control", "layerclock"])
 
 
 def backward_seconds(trainer):

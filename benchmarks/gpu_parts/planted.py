@@ -125,8 +125,9 @@ def check_waiting(check: Check, title: str, multiplier: Multiplier, untouched: f
     if shares["with a wait planted"] - untouched < 0.5:
         verdict, problem = "cannot tell, as the untouched steps wait too", not check.rehearse
     else:
-        problem = shares["instrumented"] - untouched > MOST_ADDED_WAIT
-        verdict = "synchronisation was added" if problem else "no synchronisation was added"
+        waits = shares["instrumented"] - untouched > MOST_ADDED_WAIT
+        verdict = "synchronisation was added" if waits else "no synchronisation was added"
+        problem = waits and not check.rehearse  # whose steps are as short as their dispatch
     print("  the host's part of a step:", ", ".join(f"{k} {v:.1%}" for k, v in shares.items()))
     print(f"  {verdict}")
     check.save(f"{title}, waiting", shares | {"verdict": verdict}, verdict if problem else None)

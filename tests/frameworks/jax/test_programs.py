@@ -192,6 +192,17 @@ def test_a_block_joins_several_programs_into_one_step():
     assert profile.phases.optimizer.count == profile.step.count == 3
 
 
+def test_with_every_a_region_joins_each_timed_step():
+    model = layerclock.instrument(eqx.nn.Linear(4, 4, key=jax.random.key(0)), every=5)
+    step = jax.jit(lambda model: jax.vmap(model)(X))
+    for _ in range(21):
+        with layerclock.region("load"):
+            pass
+        step(model)
+    profile = layerclock.report(model)
+    assert (profile["load"].forward.count, profile["load"].calls, profile.step.count) == (4, 1, 4)
+
+
 def test_the_regions_of_a_loading_thread_stay_out_of_the_steps():
     def load():
         with layerclock.region("augment"):

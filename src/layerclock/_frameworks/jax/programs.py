@@ -90,7 +90,7 @@ class Program:
         if tracker.eager_calls:
             return self._run_untouched(run)
         tracker.last_model = holders[0].model if holders else tracker.last_model
-        choice, sample, failed = Scope(Kind.UNTIMED), None, True
+        choice, sample, failed = Scope(Kind.STEP_BLOCK), None, True
         try:
             if any(sampling.is_undecided(each, tracker) for each in holders):
                 with queue.Batch():

@@ -66,7 +66,9 @@ def wait_for(devices: Devices, results: Sequence[Any] = ()) -> None:
     # A result may have been donated since. If a step has failed, that is for the user to hear.
     for result in (None, *results):
         with suppress(RuntimeError):
-            (_marker(devices, ((),) * len(devices))() if result is None else result).block_until_ready()
+            (
+                _marker(devices, ((),) * len(devices))() if result is None else result
+            ).block_until_ready()
 
 
 def default_device() -> Any:
