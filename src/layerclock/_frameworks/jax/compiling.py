@@ -14,11 +14,13 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any, Protocol
 
+import jax
 from jax.extend import xla
 
 from layerclock._errors import LayerclockError
 from layerclock._frameworks.jax import private_jax
 from layerclock._frameworks.jax.tracker import thread
+from layerclock._frameworks.versions import release
 from layerclock._frameworks.xla import marking
 from layerclock._frameworks.xla.marking import Findings
 from layerclock._frameworks.xla.source import Source
@@ -57,7 +59,9 @@ def name_for(copy: Markable, function: str) -> str:
 def _register_pass() -> None:
     """It stays, as JAX cannot take a pass back from a plugin that is yet to start."""
     stage = xla.PipelineStage.POST_SCHEDULER
-    xla.register_hlo_module_transformation(_mark, name="layerclock", stage=stage)
+    # JAX 0.10 lists its platforms as "cuda" by default, but then looks for "gpu" among them.
+    platforms = ["cpu", "gpu"] if release(jax.__version__) == (0, 10) else None
+    xla.register_hlo_module_transformation(_mark, name="layerclock", stage=stage, platforms=platforms)
 
 
 def _compile(name: str, devices: Sequence[Any], compile: Callable[[bool], Any]) -> Any:
