@@ -6,6 +6,7 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
 from importlib.util import find_spec
 
 import pytest
@@ -46,8 +47,14 @@ if find_spec("torch"):
     node_observer.load()  # in a first run this compiles it, with a message
 
 if find_spec("jax"):
+    import jax
+
     from layerclock._frameworks.jax import handlers
 
+    # Each `instrument` has JAX forget its executables, so keep the small ones that tests share.
+    _cache = tempfile.TemporaryDirectory()
+    jax.config.update("jax_compilation_cache_dir", _cache.name)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     handlers.load()  # in a first run this compiles them, with a message
 
 if HAS_TENSORFLOW:

@@ -9,6 +9,12 @@ import sys
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
+LIBRARIES = "cudart.12 cublas.12 cublasLt.12 cudnn.9 cufft.11 cusolver.11 cusparse.12 nvidia-ml.1"
+# Every matrix product is to reach cuBLAS, untuned and outside CUDA graphs.
+XLA_FLAGS = (
+    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
+    "--xla_gpu_gemm_rewrite_size_threshold=0 --xla_gpu_enable_command_buffer="
+)
 
 
 def build(folder, framework, includes):
@@ -26,8 +32,16 @@ def build(folder, framework, includes):
     }
 
 
+def build_for_xla(folder, includes):
+    """The same, with the libraries that TensorFlow and JAX load."""
+    environment = build(folder, "tensorflow", includes)
+    for library in LIBRARIES.split():
+        (folder / f"lib{library.replace('.', '.so.')}").symlink_to("libcuda.so.1")
+    return environment | {"XLA_FLAGS": XLA_FLAGS}
+
+
 def run_checks(name, environment):
     path = TESTS / f"on_fake_gpu/check_{name}.py"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", path]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", path]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stdout + result.stderr[-3000:]

@@ -171,6 +171,23 @@ def test_a_scan_that_xla_would_make_one_kernel_is_kept_apart_unless_fused_is_ask
     assert not fused or "counts as one call" in profile["stack"].note
 
 
+def test_a_linen_module_that_is_applied_within_the_model_is_its_callers_work(spy):
+    class Inner(linen.Module):
+        @linen.compact
+        def __call__(self, x, tag):
+            return LinenBlock(name="block")(x, tag)[0]
+
+    class Outer(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            x = LinenBlock(name="block")(x, jnp.array(0.0))[0]
+            return Inner().apply(self.variables, x, jnp.array(1.0))
+
+    model, params = layerclock.instrument(Outer()), {"block": {"weight": jnp.eye(4)}}
+    train(jax.tree_util.Partial(model.apply, {"params": params}))
+    assert set(spy.seen) == charged([(0, "block"), (1, "")])
+
+
 def test_a_while_loop_counts_the_calls_that_it_makes():
     model = layerclock.instrument(Blocks([Block(0)], call))
 

@@ -55,6 +55,15 @@ def test_a_subclassed_model_that_is_built_late_and_has_a_region():
     assert profile["head"].output_shape[1:] == (1,)
 
 
+def test_a_sum_has_a_backward_pass_unless_all_before_it_is_frozen():
+    x = keras.Input((4,))
+    hidden = layers.Dense(4)(layers.Add(name="early")([x, x]))
+    model = compiled(keras.Model(x, layers.Add(name="late")([hidden, layers.Dense(4)(hidden)])))
+    fit(layerclock.instrument(model))
+    profile = layerclock.report(model)
+    assert (bool(profile["early"].backward), bool(profile["late"].backward)) == (False, True)
+
+
 def test_depth_and_only():
     model = stack()
     for settings, expected in (

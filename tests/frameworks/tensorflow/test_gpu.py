@@ -9,13 +9,6 @@ from support import fit, nested_model
 
 import layerclock
 
-LIBRARIES = "cudart.12 cublas.12 cublasLt.12 cudnn.9 cufft.11 cusolver.11 cusparse.12 nvidia-ml.1"
-# Every matrix product is to reach cuBLAS, untuned and outside CUDA graphs.
-XLA_FLAGS = (
-    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
-    "--xla_gpu_gemm_rewrite_size_threshold=0 --xla_gpu_enable_command_buffer="
-)
-
 
 @pytest.fixture(scope="module")
 def fake_cuda(tmp_path_factory):
@@ -23,10 +16,7 @@ def fake_cuda(tmp_path_factory):
         pytest.skip("this TensorFlow has no GPU support")
     folder = tmp_path_factory.mktemp("fake_cuda")
     headers = Path(tf.sysconfig.get_include(), "third_party/gpus/cuda/include")
-    environment = fake_gpu.build(folder, "tensorflow", [headers])
-    for library in LIBRARIES.split():
-        (folder / f"lib{library.replace('.', '.so.')}").symlink_to("libcuda.so.1")
-    return environment | {"XLA_FLAGS": XLA_FLAGS}
+    return fake_gpu.build_for_xla(folder, [headers])
 
 
 @pytest.mark.parametrize("checks", ["events", "tensorflow", "command_buffers"])

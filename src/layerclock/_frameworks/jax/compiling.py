@@ -61,7 +61,9 @@ def _register_pass() -> None:
     stage = xla.PipelineStage.POST_SCHEDULER
     # JAX 0.10 lists its platforms as "cuda" by default, but then looks for "gpu" among them.
     platforms = ["cpu", "gpu"] if release(jax.__version__) == (0, 10) else None
-    xla.register_hlo_module_transformation(_mark, name="layerclock", stage=stage, platforms=platforms)
+    xla.register_hlo_module_transformation(
+        _mark, name="layerclock", stage=stage, platforms=platforms
+    )
 
 
 def _compile(name: str, devices: Sequence[Any], compile: Callable[[bool], Any]) -> Any:

@@ -51,6 +51,12 @@ class Context:
             child.is_backward |= phase == "backward"
         return self._children[phase]
 
+    def mirrored(self) -> Context:
+        """Where the gradient of an op here would be, in a backward pass outside all layers."""
+        if self.parent is None or all(each.kind is not Kind.LAYER for each in self.stack):
+            return self.in_phase("backward")
+        return Context(self.parent.mirrored(), self.scope and self.scope.mirrored())
+
     def stacks_in(self, jaxpr: Any) -> Iterator[Stack]:
         """Those of the labelled ops of a jaxpr that runs here, and of all that it calls."""
         for equation in private_jax.opened(jaxpr).eqns if jaxprs.labels_in(jaxpr) else ():

@@ -105,8 +105,9 @@ class Description:
             if has_moves:
                 copy = self._add_bodies(copy, callees, context, owner, under_grad)
             copies += *barriers, copy
-            if context.label in self._sums:
-                self._add_free_gradient(context)
+            if context.label in self._sums:  # its gradient needs no op, yet it is not frozen
+                self._add_group(context.mirrored())
+                self._add_group(context)
         self._hoisted = hoisted
         return private_jax.with_equations(jaxpr, copies)
 
@@ -207,12 +208,6 @@ class Description:
                 self._add_idle(outer, each.label.idle_before)
             self._add_group(each, each.scope if is_first and each.label else None, only_if_new=True)
             self._entered.add((each, self._body))
-
-    def _add_free_gradient(self, context: Context) -> None:
-        """That of a sum needs no op, yet a layer such as `Add` is not frozen."""
-        if context.parent and context.label:
-            self._add_group(context.parent.in_phase("backward").entering(context.label))
-            self._add_group(context)
 
     def _add_idle(self, context: Context, labels: Sequence[Entered]) -> None:
         for idle in (each for each in labels if each not in self._labels):

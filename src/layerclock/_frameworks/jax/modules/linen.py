@@ -33,7 +33,7 @@ class _Model(NamedTuple):
 
 class _Thread(threading.local):
     models: tuple[_Model, ...] = ()
-    path: tuple[str, ...] | None = None  # of the innermost module
+    innermost: Any = None
 
 
 _thread = _Thread()
@@ -59,23 +59,30 @@ def _install(undo: ExitStack) -> None:
 def _call_method(original: Function, module: Any, method: Any, args: Any, kwargs: Any) -> Any:
     call = functools.partial(original, module, method, args, kwargs)
     is_setup = getattr(method, "__name__", "") == "setup"
-    if module.scope is None or is_setup or module.path == _thread.path or module.is_initializing():
+    outer, caller = _thread.models, _thread.innermost
+    if module.scope is None or is_setup or module.is_initializing() or _is_same(module, caller):
         return call()
-    outer, path = _thread.models, _thread.path
     try:
-        _thread.models, _thread.path = _with(outer, module) or outer, module.path
+        # A module that is applied within another has variables and paths of its own.
+        models = outer if module.path else ()
+        _thread.models, _thread.innermost = _with(models, module) or models, module
         if not private_jax.is_tracing():
             holders = (sessions.get(id(each.outline)) for each in _thread.models)
             return labels.eager_call(list(filter(None, holders)), call)
         return labels.traced_call(_labels_for(module) or [], call, (args, kwargs))
     finally:
-        _thread.models, _thread.path = outer, path
+        _thread.models, _thread.innermost = outer, caller
+
+
+def _is_same(module: Any, caller: Any) -> bool:
+    """A method that calls another, or that a transformation calls on a clone."""
+    return caller is not None and module.path == caller.path and isinstance(caller, type(module))
 
 
 @guarded
 def _with(models: tuple[_Model, ...], module: Any) -> tuple[_Model, ...]:
     """A part of a bound model may be called from outside."""
-    for each in _lineage(module) if _thread.path is None else [module]:
+    for each in _lineage(module) if _thread.innermost is None else [module]:
         if session := _session_for(each):
             params = each.variables.get("params", {})
             session.outline.params = _count(params)
