@@ -42,8 +42,8 @@ def instrument(
     Calling it again replaces the settings and starts a new recording.
 
     Args:
-        model: A Keras model on TensorFlow, built or compiled or neither, a `tf.Module`,
-            a `torch.nn.Module` or a fastai `Learner`.
+        model: A Keras model on any backend, built or compiled or neither, a `tf.Module`,
+            a `torch.nn.Module`, a fastai `Learner`, or a module of Flax or Equinox.
         every: Time one step in this many. The others run untouched.
         depth: Time layers down to this level of nesting; 1 is the model's own layers.
         only: Time just the layers whose path, such as "block/conv", matches a glob pattern.

@@ -56,9 +56,9 @@ def time_layer(
     """Time one layer alone, forward and backward, and leave it as it was.
 
     Args:
-        layer: A Keras layer, a `tf.Module` or a `torch.nn.Module`, built or not.
+        layer: A Keras layer, or a module of TensorFlow, PyTorch, Flax or Equinox, built or not.
         input_shape: A shape with its batch size, an example tensor, or a list or dict of those.
-        execution: In TensorFlow, "graph", the default, or "xla". PyTorch runs in eager mode.
+        execution: In TensorFlow, "graph", the default, or "xla". PyTorch and JAX have one each.
         training: False times inference, which has no backward pass.
         dtype: A dtype or policy to compute in, or an integer dtype for the generated input.
         input_gradient: False leaves out the input's gradient, as a model's first layer does.

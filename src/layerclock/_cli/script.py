@@ -74,7 +74,10 @@ def _execute(script: str, arguments: Sequence[str], is_module: bool) -> int:
 def _report(profiles: Sequence[Profile], outputs: Sequence[Path]) -> None:
     """Each rank of a job saves its own files, and the first prints all ranks' profile."""
     if not profiles:
-        log.warning("layerclock: nothing was timed: the script ran no Keras or PyTorch model.")
+        log.warning(
+            "layerclock: nothing was timed: the script ran no Keras or PyTorch model. For Flax or "
+            "Equinox, call layerclock.instrument(model) in the script."
+        )
     rank = Rank.from_environment()
     for number, profile in enumerate(profiles, 1):
         for path in outputs:

@@ -1,4 +1,8 @@
-"""`time_layer`, `sweep` and the commands, on Flax and Equinox."""
+"""`time_layer`, `sweep` the doctor and the examples, on Flax and Equinox."""
+
+import runpy
+import sys
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -68,3 +72,15 @@ def test_what_cannot_be_swept_says_why():
 def test_the_doctor_tests_jax(capsys):
     assert main(["doctor"]) == 0
     assert "passed: JAX on cpu" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("command", "line"),
+    [(["flax_nnx.py"], "Slowest: "), (["compare_backends.py", "jax", "jax"], "step ")],
+)
+def test_example(command, line, monkeypatch, capsys):
+    pytest.importorskip("keras" if len(command) > 1 else "flax")
+    path = str(Path(__file__).parents[3] / "examples" / command[0])
+    monkeypatch.setattr(sys, "argv", [path, *command[1:]])
+    runpy.run_path(path, run_name="__main__")
+    assert any(each.startswith(line) for each in capsys.readouterr().out.splitlines())

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -153,6 +154,23 @@ def test_without_jit_the_report_says_what_to_do():
     jitted(model), jitted(model)
     (note,) = layerclock.report(model).notes
     assert (steps_in(model), note.startswith("Calls under grad or vmap outside")) == (2, True)
+
+
+def test_with_jit_disabled_training_goes_on():
+    with jax.disable_jit():
+        model = layerclock.instrument(eqx.nn.Linear(4, 4, key=jax.random.key(0)))
+        with layerclock.step():
+            jax.jit(lambda model: model(X[0]))(model)
+        with pytest.raises(LayerclockError, match=r"without jax\.jit"):
+            layerclock.report(model)
+
+
+def test_short_tracebacks_lose_no_names():
+    training = LinenTraining()
+    layerclock.instrument(training.model)
+    with jax._src.config.include_full_tracebacks_in_locations(False):
+        training.step()
+    assert layerclock.report(training.model).fused
 
 
 def test_the_loop_does_not_wait_and_the_report_does():
@@ -309,6 +327,32 @@ def test_the_persistent_cache_never_mixes_marked_and_unmarked_programs(tmp_path)
     names = [each.name for each in tmp_path.iterdir()]
     assert any("lambda" in name for name in names)
     assert not any(re.search(r"layerclock\d", name) for name in names)
+
+
+WORKER = """
+import sys, jax, numpy, equinox, layerclock
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+jax.config.update("jax_cpu_collectives_implementation", "gloo")
+jax.distributed.initialize(f"127.0.0.1:{sys.argv[1]}", 2, int(sys.argv[2]))
+model = jax.tree.map(numpy.asarray, equinox.nn.Linear(4, 4, key=jax.random.key(0)))
+layerclock.instrument(model, save_to="p.json")
+split = NamedSharding(Mesh(jax.devices(), "data"), PartitionSpec("data"))
+x = jax.make_array_from_process_local_data(split, numpy.ones((2, 4), "float32"))
+step = jax.jit(jax.grad(lambda model, x: (jax.vmap(model)(x) ** 2).sum()))
+for _ in range(4):
+    step(model, x)
+layerclock.remove(model)
+"""
+
+
+def test_each_process_of_a_job_saves_its_own_steps(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        command = [sys.executable, "-c", WORKER, str(free.getsockname()[1])]
+    workers = [subprocess.Popen([*command, rank], cwd=tmp_path) for rank in "01"]
+    assert [each.wait(200) for each in workers] == [0, 0]
+    profiles = [layerclock.load(tmp_path / f"p.rank{rank}of2.json") for rank in "01"]
+    assert [(each.step.count, each.phases.reduce.count) for each in profiles] == [(3, 3)] * 2
 
 
 def test_an_older_jax_gets_one_sentence(monkeypatch):

@@ -51,11 +51,14 @@ class Description:
         self.has_bodies = len(self._bodies) > 1
 
     def source(
-        self, around: Stack, locate: Callable[[Stack], Positions], devices: Mapping[Replica, int]
+        self,
+        around: Stack,
+        locate: Callable[[Stack], Positions],
+        devices: Mapping[Replica, int],
+        is_sharded: bool,
     ) -> Source:
         """`around` is the stack at the call, and `locate` takes one that starts from there."""
         source = Source(False, self._ops, apart=self._apart, devices=devices)
-        is_sharded = len(set(devices.values())) > 1
         source.reducing_groups = self._reducing if is_sharded else []
         source.bodies = [Body(locate((*around, *x)), caller) for x, caller in self._bodies]
         source.bodies[0] = Body(locate(()))

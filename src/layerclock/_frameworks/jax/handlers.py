@@ -66,8 +66,8 @@ def check(device: Any) -> None:
 
 
 def ordinal_of(device: Any) -> int:
-    """The number by which a handler knows the device that it runs for."""
-    return int(device.local_hardware_id)
+    """The number by which a handler knows the device that it runs for. That of a CPU is global."""
+    return int(device.id if device.platform == "cpu" else device.local_hardware_id)
 
 
 def list_stamps(address: int, stamps: Sequence[int]) -> None:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any
 
-from layerclock._frameworks.jax import compiling, handlers, jaxprs
+import jax
+
+from layerclock._frameworks.jax import compiling, handlers, jaxprs, private_jax
 from layerclock._frameworks.jax.describing import Description
 from layerclock._frameworks.jax.session import JaxSession
 from layerclock._frameworks.jax.tracker import JaxTracker
@@ -64,7 +66,8 @@ class MarkedCopy:
             tracker.check_alone(session)
         try:
             tracker.is_dispatching = True
-            results = run(self._changes, self._has_run)
+            with private_jax.keeping_names():
+                results = run(self._changes, self._has_run)
         finally:
             tracker.is_dispatching = False
         self._has_run = True
@@ -73,8 +76,10 @@ class MarkedCopy:
         return results
 
     def source_for(self, devices: Sequence[Any]) -> Source:
+        """`devices` are those of all processes."""
         handlers.check(devices[0])
-        self._devices = devices = tuple(devices)
+        is_sharded, process = len(devices) > 1, jax.process_index()
+        self._devices = devices = tuple(each for each in devices if each.process_index == process)
         for session in self._sessions:
             session.move_to(devices)
             if session.journal.warm_ups:  # else it was traced just now
@@ -88,7 +93,7 @@ class MarkedCopy:
         def locate(stack: Stack) -> positions.Positions:
             return {x: at for x, at in self._locate(stack).items() if x in ordinals}
 
-        return self._description.source(self._around, cache(locate), ordinals)
+        return self._description.source(self._around, cache(locate), ordinals, is_sharded)
 
     def review(self, source: Source, findings: Findings) -> None:
         if (findings.hides_layers or findings.mixes_steps) and self.fused is None:

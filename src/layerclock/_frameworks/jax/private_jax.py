@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 import jax
-from jax._src import compiler, core, pjit, source_info_util
+from jax._src import compiler, config, core, pjit, source_info_util
 from jax._src.interpreters import ad, batching, partial_eval
 from jax._src.lax.lax import optimization_barrier_p
 
@@ -163,6 +163,11 @@ def name_of(compiled: jax.stages.Compiled) -> str:
 # Compiling
 
 
+def keeping_names() -> AbstractContextManager[object]:
+    """With short tracebacks, which some set for the sake of the cache, XLA would get no names."""
+    return config.include_full_tracebacks_in_locations(True)  # type: ignore[no-any-return]
+
+
 def hook_compiler(undo: ExitStack, hook: Function) -> None:
     """`hook(module's name, devices, compile)`, where `compile(use_cache)` gives the executable."""
 
@@ -175,6 +180,6 @@ def hook_compiler(undo: ExitStack, hook: Function) -> None:
             return compiler.backend_compile_and_load(backend, module, devices, options, callbacks)
 
         name = module.operation.attributes["sym_name"].value
-        return hook(name, list(devices.addressable_device_list), compile)
+        return hook(name, list(devices), compile)
 
     patch(undo, compiler, "compile_or_get_cached", compile_module)

@@ -24,7 +24,7 @@ from layerclock._runtime.registry import guarded
 
 Devices: TypeAlias = tuple[Any, ...]
 
-_PROCESS = os.getpid()  # a forked child, such as a data loader's, has none of XLA's threads
+_PROCESS = os.getpid()
 _call = jax.stages.Compiled.__call__  # without the hook for the user's executables
 
 
@@ -61,7 +61,7 @@ def write(devices: Devices, index: int, stamps: Sequence[int]) -> None:
 
 def wait_for(devices: Devices, results: Sequence[Any] = ()) -> None:
     """Until they have done all that this thread has given them, and `results` are there."""
-    if os.getpid() != _PROCESS:
+    if not _can_run():
         return
     # A result may have been donated since. If a step has failed, that is for the user to hear.
     for result in (None, *results):
@@ -76,9 +76,14 @@ def default_device() -> Any:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
+def _can_run() -> bool:
+    """A forked child, such as a data loader's, has none of XLA's threads."""
+    return os.getpid() == _PROCESS and not jax.config.jax_disable_jit
+
+
 @guarded
 def _dispatch(devices: Devices, stamps: tuple[tuple[int, ...], ...]) -> None:
-    if os.getpid() == _PROCESS:
+    if _can_run():
         _marker(devices, stamps)()
 
 
@@ -100,8 +105,7 @@ def _program(devices: Devices) -> tuple[Any, Any]:
 
     def compile() -> Any:
         key = jax.ShapeDtypeStruct((1,), np.int32, sharding=sharding)
-        with jax.disable_jit(False):
-            return jax.jit(layerclock_marker, out_shardings=sharding).lower(key).compile()
+        return jax.jit(layerclock_marker, out_shardings=sharding).lower(key).compile()
 
     return _apart(compile), sharding
 

@@ -33,7 +33,7 @@ class JaxSession(KerasSession):
     def move_to(self, devices: queue.Devices) -> None:
         """Those of the program that runs next."""
         if len(devices) > 1:
-            self.spread_over(tuple(f"{x.platform}:{handlers.ordinal_of(x)}" for x in devices))
+            self.spread_over(tuple(f"{x.platform}:{x.local_hardware_id}" for x in devices))
         self.runs_on = devices
         self._unnamed_gpus = [each for each in devices if each.platform != "cpu"]
 
