@@ -19,6 +19,7 @@ from jax_models import TRAININGS, LinenTraining, NnxNet, NnxTraining, X, counts,
 
 import layerclock
 from layerclock import LayerclockError
+from layerclock._frameworks.jax import marked_copy, programs
 from layerclock._frameworks.xla import hlo, marking
 from layerclock._frameworks.xla.graph import NO_KERNEL
 
@@ -293,6 +294,27 @@ def test_a_program_that_cannot_be_marked_runs_untouched(monkeypatch, complaints,
     layerclock.instrument(training.model)
     assert [training.step() for _ in range(3)] == expected
     assert "The compiled function 'step' runs untimed" in complaints.pop()
+
+
+def test_after_a_fault_training_goes_on_and_instrument_resumes(monkeypatch, complaints):
+    training = LinenTraining()
+    layerclock.instrument(training.model)
+    with monkeypatch.context() as broken:
+        broken.setattr(marked_copy, "Description", lambda *_, **__: 1 / 0)
+        training.step(), training.step(), training.step()
+    assert "Timing stopped after an internal error" in complaints.pop()
+    layerclock.instrument(training.model), training.step(), training.step()
+    assert steps_in(training.model) == 2
+
+
+def test_another_model_keeps_the_fast_path(monkeypatch):
+    calls, call = [], programs._program_of
+    monkeypatch.setattr(programs, "_program_of", lambda x: (calls.append(x), call(x))[1])
+    layerclock.instrument(eqx.nn.Linear(4, 4, key=jax.random.key(0)))
+    other, step = eqx.nn.Linear(4, 2, key=jax.random.key(0)), jax.jit(lambda model: model(X[0]))
+    calls.clear()
+    step(other), step(other), step(other)
+    assert len(calls) == 1
 
 
 def test_the_users_own_error_is_unchanged():

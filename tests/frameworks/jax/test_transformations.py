@@ -87,6 +87,17 @@ def test_blocks_that_share_a_trace_keep_their_own_rows(spy, name):
     assert list(counts(model).items())[1:] == expected
 
 
+def test_a_list_of_blocks_under_one_checkpoint_keeps_its_rows(spy):
+    class Whole(eqx.Module):
+        blocks: list
+
+        def __call__(self, x):
+            return jax.checkpoint(lambda blocks, x: blocks[0](blocks[1](x)))(self.blocks, x)
+
+    train(layerclock.instrument(Whole([Block(0), Block(1)])))
+    assert set(spy.seen) == charged([(0, "blocks/0"), (1, "blocks/1")], recomputed=True)
+
+
 def test_a_copy_that_could_be_any_block_is_its_callers_work(spy):
     model = layerclock.instrument(Blocks([Block(0), Block(1)], halved))
     train(model)

@@ -38,14 +38,16 @@ class Jax(Framework):
     open_summaries = staticmethod(summaries.open_folder)
 
     def instrument(self, model: Any, selection: Selection) -> JaxSession:
-        with sessions.adding(session := instrumenting.new_session(model, selection)) as previous:
+        session = instrumenting.new_session(model, selection)
+        is_timed = (current := sessions.get(id(session.model()))) and not current.stopped
+        with sessions.adding(session) as previous:
             instrumenting.install_hooks(session, model)
-            if previous is None:
-                jax.clear_caches()  # what was traced until now has no labels
-                if libraries.of(model):
-                    step_functions.renew(model)
-            else:
+            if not is_timed:  # its functions have no labels, or have gone back to the fast path
+                jax.clear_caches()
+            if previous is not None:
                 session.take_over(previous)
+            elif libraries.of(model):
+                step_functions.renew(model)
         return session
 
     def report(self, model: Any, mode: Mode | None) -> Profile:

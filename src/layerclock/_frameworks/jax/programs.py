@@ -39,6 +39,8 @@ def call(parameters: dict[str, Any], run: Run) -> Any:
         return None
     if (program := _program_of(parameters["jaxpr"])) is None:
         return None
+    if program.has_layers and not program.holders():  # another model keeps JAX's fast path
+        return None
     if not is_transformed:
         return program.call(parameters, run)
     for session in program.holders():
@@ -62,25 +64,19 @@ class Program:
         self._jaxpr = jaxpr
         scopes = {scope: None for stack in Context().stacks_in(jaxpr) for scope in stack}
         self._layers = [each for each in scopes if each.kind is Kind.LAYER]
+        self.has_layers = any(each.scope.kind is Kind.LAYER for each in jaxprs.labels_in(jaxpr))
         self._mode: Mode = "train" if any(each.backward for each in self._layers) else "predict"
         self._copies: dict[Hashable, MarkedCopy | None] = {}  # None if it cannot be marked
         self._holders: tuple[int, list[JaxSession]] = (-1, [])
         self._has_run_untouched = False
-        outputs = enumerate(private_jax.opened(jaxpr).outvars)
-        size, index = min(
-            ((getattr(x.aval, "size", _SMALL), i) for i, x in outputs), default=(_SMALL, 0)
-        )
-        self._small_result = index if size < _SMALL else None
+        sizes = [getattr(each.aval, "size", _SMALL) for each in private_jax.opened(jaxpr).outvars]
+        self._small_result = sizes.index(min(sizes)) if sizes and min(sizes) < _SMALL else None
 
     def holders(self) -> list[JaxSession]:
         """The sessions of which it calls some layer."""
         if self._holders[0] != sessions.changes:
-            layers = {
-                id(x): x
-                for each in self._layers
-                if each.subject and (x := each.subject()) is not None
-            }
-            found = {each: None for layer in layers.values() for each in sessions.holding(layer)}
+            layers = (each.subject() for each in self._layers if each.subject)
+            found = {x: None for each in layers if each is not None for x in sessions.holding(each)}
             self._holders = sessions.changes, list(found)
             self._copies = {k: x for k, x in self._copies.items() if x and x.is_current}
         return [each for each in self._holders[1] if not each.stopped]
@@ -106,8 +102,8 @@ class Program:
             if sample:
                 with queue.Batch():
                     sample.end(failed)
-        for session in holders:
-            if self._small_result is not None:
+        if self._small_result is not None:
+            for session in holders:
                 session.latest_results[threading.get_ident()] = results[self._small_result]
         tracker.collect_if_between_steps()
         return results
@@ -121,7 +117,7 @@ class Program:
             wishes = {each.selection.fused for each in timed}
             fused = False if False in wishes else None if None in wishes else True
             self._copies[key] = _make_copy(self._jaxpr, parameters, timed, stack, fused)
-        while copy := self._copies[key]:
+        while copy := self._copies.get(key):
             try:
                 return copy.run(run, tracker)
             except NotCompiled as error:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from layerclock._frameworks.jax import jaxprs, labels, private_jax
 from layerclock._frameworks.jax.labels import Entered
-from layerclock._frameworks.jax.modules import outline
 from layerclock._frameworks.jax.modules.copies import Copy, Member, Operands
 from layerclock._frameworks.jax.modules.outline import Part
 from layerclock._frameworks.jax.modules.reading import Reading, is_module
@@ -88,11 +87,8 @@ def _with(known: tuple[_Known, ...], module: Any) -> tuple[_Known, ...]:
     if not any(id(module) in each.reading.modules for each in known):
         reading = _holder_of(module)
         known = (*known, _Known(_copy_of(reading, known), reading))
-    is_root = any(
-        each.copy.model and each.reading.modules[id(module)][0] == ()
-        for each in known
-        if id(module) in each.reading.modules
-    )
+    models = (reading.modules.get(id(module)) for copy, reading in known if copy.model)
+    is_root = any(found and not found[0] for found in models)
     if not is_root and any(_outlines(type(module))):
         reading = Reading(module)
         if (copy := _copy_of(reading, known)).model:
@@ -105,7 +101,8 @@ def _holder_of(module: Any) -> Reading:
     for frame in private_jax.traced_frames():
         values = list(frame.f_locals.values())
         values += (x for each in values[:] if type(each) in (tuple, list) for x in each[:8])
-        for reading in map(Reading, filter(is_module, values)):
+        lists = (x for x in values if type(x) in (tuple, list) and id(module) in map(id, x))
+        for reading in map(Reading, (*filter(is_module, values), *lists)):
             if id(module) in reading.modules and any(_fit(reading.outline)):
                 return reading
     return Reading(module)
@@ -173,7 +170,7 @@ def _outlines(kind: type) -> list[Part]:
 
 
 def _is_of(session: JaxSession, kind: type) -> bool:
-    return isinstance(session.outline, outline.Part) and session.outline.kind is kind
+    return session.outline is not None and session.outline.kind is kind
 
 
 def _original_of(root: Part) -> Any:
