@@ -16,7 +16,7 @@ from planted_rows import LIMIT, SIDE
 
 import layerclock
 
-SECONDS, STEPS = 120, 6
+SECONDS, STEPS = 90, 6
 TRUTH = {"stem": (4, 6), "block": (14, 16), "block/a": (10, 4), "block/b": (4, 12), "head": (6, 8)}
 
 

@@ -28,8 +28,8 @@ def train(path):
     model = keras.Sequential([keras.Input((28, 28, 1)), *stack], name="convnet")
     model.compile("adam", "sparse_categorical_crossentropy")
     random = np.random.default_rng(0)
-    images, labels = random.random((960, 28, 28, 1), "float32"), random.integers(10, size=960)
-    layerclock.instrument(model).fit(images, labels, verbose=0)
+    images, labels = random.random((320, 28, 28, 1), "float32"), random.integers(10, size=320)
+    layerclock.instrument(model).fit(images, labels, batch_size=8, verbose=0)
     layerclock.report(model).save(path)
 
 

@@ -55,6 +55,7 @@ if find_spec("jax"):
     _cache = tempfile.TemporaryDirectory()
     jax.config.update("jax_compilation_cache_dir", _cache.name)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_disable_most_optimizations", True)  # those of LLVM, which are slow
     handlers.load()  # in a first run this compiles them, with a message
 
 if HAS_TENSORFLOW:

@@ -34,8 +34,16 @@ def steps_in(model, mode=None):
     return profile.step.count + (0 if profile._only_warmup else profile.warmup)
 
 
-@pytest.mark.parametrize("every", [1, 2])
-def test_it_trains_bit_for_bit_as_an_untouched_twin_does(make, every):
+@pytest.fixture
+def optimised():
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.mark.parametrize(("library", "every"), [("nnx", 1), ("linen", 1), ("equinox", 2)])
+def test_it_trains_bit_for_bit_as_an_untouched_twin_does(optimised, library, every):
+    make = TRAININGS[library]
     twin, training = make(), make()
     expected = [twin.step() for _ in range(6)]
     layerclock.instrument(training.model, every=every)

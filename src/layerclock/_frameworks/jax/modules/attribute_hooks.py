@@ -102,7 +102,7 @@ def _holder_of(module: Any) -> Reading:
         values = list(frame.f_locals.values())
         values += (x for each in values[:] if type(each) in (tuple, list) for x in each[:8])
         lists = (x for x in values if type(x) in (tuple, list) and id(module) in map(id, x))
-        for reading in map(Reading, (*filter(is_module, values), *lists)):
+        for reading in map(Reading, (*lists, *filter(is_module, values))):
             if id(module) in reading.modules and any(_fit(reading.outline)):
                 return reading
     return Reading(module)
