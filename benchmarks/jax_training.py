@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from planted_rows import multiply
 
 import layerclock
 
@@ -109,12 +110,6 @@ class Trainer:
     def differs_from(self, other):
         """In how many arrays."""
         return sum(not np.array_equal(*pair) for pair in zip(self.state, other.state, strict=True))
-
-
-def multiply(x, matrix, products):
-    for _ in range(products):
-        x = x @ matrix
-    return x
 
 
 class Costly(eqx.Module):

@@ -12,7 +12,7 @@ import numpy as np
 import planted_rows
 import turns
 from keras import layers, ops
-from planted_rows import LIMIT, SIDE
+from planted_rows import LIMIT, SIDE, multiply
 
 import layerclock
 
@@ -92,17 +92,12 @@ class Costly(layers.Layer):
         forward, backward = TRUTH.get(self.name) or TRUTH[f"block/{self.name}"]
         matrix = ops.convert_to_tensor(self.matrix)
 
-        def multiply(x, products):
-            for _ in range(products):
-                x = ops.matmul(x, matrix)
-            return x
-
         @ops.custom_gradient
         def costly(x):
             def gradient(*arguments, upstream=None):
-                return multiply(arguments[0] if upstream is None else upstream, backward)
+                return multiply(arguments[0] if upstream is None else upstream, matrix, backward)
 
-            return multiply(x, forward), gradient
+            return multiply(x, matrix, forward), gradient
 
         return costly(x + self.bias)
 

@@ -7,6 +7,12 @@ import layerclock
 LIMIT, SIDE, STEPS = 0.10, 768, 20
 
 
+def multiply(x, matrix, products):
+    for _ in range(products):
+        x = x @ matrix
+    return x
+
+
 def worst_error(model, train, truth):
     """A product's length is a stopwatch's time for the steps, over the products in them.
 

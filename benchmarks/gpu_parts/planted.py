@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from unittest import mock
 
 import numpy as np
+from planted_rows import multiply as multiply
 
 import layerclock
 from gpu_parts.check import Check
@@ -37,12 +38,6 @@ def operands(check: Check) -> tuple[Any, Any]:
     side = 128 if check.rehearse else SIDE
     x, matrix = np.random.default_rng(0).normal(size=(2, side, side)).astype("float32")
     return x, matrix * np.float32(side**-0.5)
-
-
-def multiply(x: Any, matrix: Any, products: int) -> Any:
-    for _ in range(products):
-        x = x @ matrix
-    return x
 
 
 def product_seconds(check: Check, multiplier: Multiplier, share: float) -> float:

@@ -104,10 +104,8 @@ class TensorFlowDriver(Driver):
         tf = self.tf
         layer = self.layer(name, lambda self, x: tf.tanh(tap(x @ self.weight)))
         if self.keras:
-            layer.weight = layer.add_weight(name="weight", shape=(4, 4))
-            layer.weight.assign(initial)
-        else:
-            layer.weight = tf.Variable(initial)
+            return with_keras_weight(layer, initial)
+        layer.weight = tf.Variable(initial)
         return layer
 
     def layer(self, name, method):
@@ -228,9 +226,7 @@ class KerasTorchDriver(TorchDriver):
 
     def dense(self, name, initial, tap):
         layer = self.layer(name, lambda self, x: tap(x @ self.weight.value).tanh())
-        layer.weight = layer.add_weight(name="weight", shape=(4, 4))
-        layer.weight.assign(initial)
-        return layer
+        return with_keras_weight(layer, initial)
 
     def layer(self, name, method):
         return keras_layer(self.keras, name, method)
@@ -247,6 +243,12 @@ def keras_layer(keras, name, method):
         name=name
     )
     layer.built = True
+    return layer
+
+
+def with_keras_weight(layer, initial):
+    layer.weight = layer.add_weight(name="weight", shape=(4, 4))
+    layer.weight.assign(initial)
     return layer
 
 

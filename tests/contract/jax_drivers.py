@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import types
 
-from drivers import Driver, X, keras_layer
+from drivers import Driver, X, keras_layer, with_keras_weight
 
 
 class JaxDriver(Driver):
@@ -73,23 +73,27 @@ class NnxDriver(JaxDriver):
         return contextlib.nullcontext(copy)
 
 
-class EquinoxDriver(JaxDriver):
-    name = "equinox"
-
-    def __init__(self):
-        super().__init__()
-        self.equinox = importlib.import_module("equinox")
-
-    def dense(self, _, initial, tap):
-        tanh, weight = self.jax.numpy.tanh, self.jax.numpy.asarray(initial)
-        return self.module(lambda module, x: tanh(tap(x @ module.weight)), weight=weight)
+class DataclassDriver(JaxDriver):
+    """For a library whose modules are dataclasses of the class `base`."""
 
     def container(self, _, parts, forward):
         return self.module(lambda m, x: forward(x, **{n: getattr(m, n) for n in parts}), **parts)
 
     def module(self, method, **fields):
         namespace = {"__annotations__": dict.fromkeys(fields, object), "__call__": method}
-        return type("Layer", (self.equinox.Module,), namespace)(**fields)
+        return type("Layer", (self.base,), namespace)(**fields)
+
+
+class EquinoxDriver(DataclassDriver):
+    name = "equinox"
+
+    def __init__(self):
+        super().__init__()
+        self.base = importlib.import_module("equinox").Module
+
+    def dense(self, _, initial, tap):
+        tanh, weight = self.jax.numpy.tanh, self.jax.numpy.asarray(initial)
+        return self.module(lambda module, x: tanh(tap(x @ module.weight)), weight=weight)
 
     def state_of(self, model):
         return self.jax.tree.leaves(model)
@@ -102,12 +106,13 @@ class EquinoxDriver(JaxDriver):
         return contextlib.nullcontext(self.jax.tree.structure(model).unflatten(weights))
 
 
-class LinenDriver(JaxDriver):
+class LinenDriver(DataclassDriver):
     name = "linen"
 
     def __init__(self):
         super().__init__()
         self.linen, self.variables, self.built = importlib.import_module("flax.linen"), {}, []
+        self.base = self.linen.Module
 
     def build(self, description, name="net"):
         model = super().build(description, name)
@@ -129,13 +134,6 @@ class LinenDriver(JaxDriver):
             return self.linen.tanh(tap(x @ module.param("weight", lambda _: initial)))
 
         return self.module(self.linen.compact(call))
-
-    def container(self, _, parts, forward):
-        return self.module(lambda m, x: forward(x, **{n: getattr(m, n) for n in parts}), **parts)
-
-    def module(self, method, **fields):
-        namespace = {"__annotations__": dict.fromkeys(fields, object), "__call__": method}
-        return type("Layer", (self.linen.Module,), namespace)(**fields)
 
     def state_of(self, model):
         return self.variables[id(model)]
@@ -159,9 +157,7 @@ class KerasOnJaxDriver(JaxDriver):
 
     def dense(self, name, initial, tap):
         layer = self.layer(name, lambda own, x: self.keras.ops.tanh(tap(x @ own.weight.value)))
-        layer.weight = layer.add_weight(name="weight", shape=(4, 4))
-        layer.weight.assign(initial)
-        return layer
+        return with_keras_weight(layer, initial)
 
     def layer(self, name, method):
         return keras_layer(self.keras, name, method)

@@ -115,14 +115,11 @@ class WallClock:
         if step.loop is not None or not step.gaps:
             return gap
         # Only Python can bracket a compilation. In the user's own loop, the markers come after it.
-        since = 0 if is_first else step.start - 1e9 * before.get("between", 0.0)
-        traces = (
-            [at for at in self.traces if at < max(step.start, step.warm_up_start)]
-            if step.warm_up
-            else []
+        traced_at = self._last_trace_for(step) if step.warm_up else None
+        is_traced = traced_at is not None and (
+            is_first or traced_at >= step.start - 1e9 * before.get("between", 0.0)
         )
-        is_traced = bool(step.called) or (bool(traces) and traces[-1] >= since)
-        compiled_before = is_compiled and step.warm_up and is_traced
+        compiled_before = is_compiled and step.warm_up and (bool(step.called) or is_traced)
         if compiled_before:
             _move(gap, "between", "compiling")
         if mode == "train":
@@ -139,8 +136,8 @@ class WallClock:
             gap = merge_gaps({}, *within)
             if compiled_before:
                 _move(gap, "between", "compiling")
-            if compiled_before and traces:
-                add_to(gap, "compiling", max(step.start - traces[-1], 0) / 1e9)
+            if compiled_before and traced_at is not None:
+                add_to(gap, "compiling", max(step.start - traced_at, 0) / 1e9)
         return gap
 
     def take_rest(self, mode: Mode, is_own_loop: bool) -> Gap:
@@ -152,6 +149,11 @@ class WallClock:
                 self._sort_untimed(last, mode)
                 merge_gaps(gap, last)
         return merge_gaps(gap, self._own_training if mode == "train" else {})
+
+    def _last_trace_for(self, step: Step) -> int | None:
+        """A region may have begun the step before its compiled part was traced."""
+        until = max(step.start, step.warm_up_start)
+        return next((at for at in reversed(self.traces) if at < until), None)
 
     def _add_piece(self, piece: Piece, activity: Activity, seconds: float) -> None:
         step, (loop, in_fit_as, task) = piece.step, activity

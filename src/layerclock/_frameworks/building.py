@@ -25,6 +25,12 @@ PACKAGE = Path(_core.__file__).parent
 SOURCES = PACKAGE / "_op_sources"
 
 
+def unloadable(path: Path, error: Exception) -> LayerclockError:
+    return LayerclockError(
+        f"{str(path)!r} cannot be loaded ({error}). Delete it, and run `layerclock build`."
+    )
+
+
 @dataclass(frozen=True)
 class Library:
     name: str  # such as "marker op"

@@ -13,6 +13,7 @@ from layerclock import _core
 from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError, log, unsupported_versions
 from layerclock._locks import new_lock, run_if_free
+from layerclock._runtime.scopes import Kind, Scope
 from layerclock._runtime.session import Session
 
 AnySession = TypeVar("AnySession", bound=Session)
@@ -106,6 +107,13 @@ class Registry(dict[int, AnySession]):
     def last_called(self, model: weakref.ref[Any] | None) -> AnySession | None:
         """Who gets a region outside any step: the model called last, or else the newest."""
         return (self.get(id(model())) if model else None) or next(reversed(self.values()), None)
+
+    def starting_with(self, scope: Scope, last_model: weakref.ref[Any] | None) -> list[AnySession]:
+        """Who may begin a step with the user's block. A region gets one model, as its subject."""
+        if scope.kind is Kind.REGION and (last := self.last_called(last_model)):
+            scope.subject = last.model
+            return [last]
+        return list(self.values())
 
     def _forget(self, model_id: int) -> None:
         """A model may be freed in any thread and under any lock, so this must not wait."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from contextlib import ExitStack
 from typing import Any
 
@@ -77,7 +76,7 @@ def _call(original: Function, compiled: Any, /, *args: Any, **kwargs: Any) -> An
 def _name_if_unseen(compiled: Any) -> None:
     """One that is given other weights than a model's does not hold that model, as a rule."""
     seen = _compiled[compiled][0].models if compiled in _compiled else set()
-    shapes = Counter(each.shape for each in jax.tree.leaves(compiled.args_info))
+    shapes = {each.shape for each in jax.tree.leaves(compiled.args_info)}
     for key, session in list(sessions.items()):
-        if key not in seen and (len(shapes) < 2 or session.weight_shapes() <= shapes.keys()):
+        if key not in seen and (len(shapes) < 2 or session.weight_shapes() <= shapes):
             session.earlier_executables[private_jax.name_of(compiled)] = None

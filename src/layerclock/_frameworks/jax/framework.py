@@ -27,7 +27,7 @@ from layerclock._microbench.runner import LayerRunner
 from layerclock._model.profile import Profile
 from layerclock._model.records import Mode
 from layerclock._runtime.open_scope import OpenScope
-from layerclock._runtime.scopes import Kind, Scope
+from layerclock._runtime.scopes import Scope
 from layerclock._runtime.selection import Selection
 
 _LIBRARIES = {"keras": "layerclock._frameworks.jax.keras.private_keras"}
@@ -69,9 +69,7 @@ class Jax(Framework):
     def enter(self, scope: Scope) -> AbstractContextManager[object]:
         if private_jax.is_tracing():
             return labels.inside(Entered(scope))
-        starting = list(sessions.values())
-        if scope.kind is Kind.REGION and (last := sessions.last_called(thread.tracker.last_model)):
-            scope.subject, starting = last.model, [last]
+        starting = sessions.starting_with(scope, thread.tracker.last_model)
         return OpenScope(thread.tracker, scope, starting)
 
     def mark(self, x: Any, name: str) -> Any:

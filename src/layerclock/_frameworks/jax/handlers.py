@@ -14,7 +14,7 @@ import jaxlib
 from layerclock import _core
 from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError
-from layerclock._frameworks.building import SOURCES, Library
+from layerclock._frameworks.building import SOURCES, Library, unloadable
 from layerclock._frameworks.xla.custom_calls import MARK, THREAD_ID
 
 WRITE = "layerclock_write"
@@ -40,9 +40,7 @@ def load() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
-        raise LayerclockError(
-            f"{str(path)!r} cannot be loaded ({error}). Delete it, and run `layerclock build`."
-        ) from error
+        raise unloadable(path, error) from error
     library.layerclock_attach(ctypes.c_void_p(_core.API_ADDRESS))
     library.layerclock_stream_of.restype = ctypes.c_void_p
     for target, platform, handler in (

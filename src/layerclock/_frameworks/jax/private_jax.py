@@ -131,12 +131,12 @@ def hook_jitted_calls(undo: ExitStack, hook: Callable[[Any, Function], Any]) -> 
     def call(original: Function, traced: Any, operands: Any, function: Any, *rest: Any) -> Any:
         def run(changes: dict[str, Any], is_known: bool) -> Any:
             parameters = traced.params | changes
+            is_special = jaxpr.effects or jaxpr.is_high or jax.config.jax_debug_key_reuse
             if is_known and not is_special:  # a fast path of its own, for the flat operands
                 return pjit.jit_p.impl(*operands, **parameters)
             return original(traced._replace(params=parameters), operands, function, *rest)[1]
 
         jaxpr = traced.params["jaxpr"]
-        is_special = jaxpr.effects or jaxpr.is_high or jax.config.jax_debug_key_reuse
         is_one_op = getattr(function, "_apply_primitive", False)  # as a scan that runs eagerly
         if is_one_op or (results := hook(traced.params, run)) is None:
             return original(traced, operands, function, *rest)

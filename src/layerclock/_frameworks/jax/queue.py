@@ -63,12 +63,11 @@ def wait_for(devices: Devices, results: Sequence[Any] = ()) -> None:
     """Until they have done all that this thread has given them, and `results` are there."""
     if not _can_run():
         return
-    # A result may have been donated since. If a step has failed, that is for the user to hear.
-    for result in (None, *results):
-        with suppress(RuntimeError):
-            (
-                _marker(devices, ((),) * len(devices))() if result is None else result
-            ).block_until_ready()
+    with suppress(RuntimeError):  # if a step has failed, that is for the user to hear
+        _marker(devices, ((),) * len(devices))().block_until_ready()
+    for result in results:
+        with suppress(RuntimeError):  # it may also have been donated since
+            result.block_until_ready()
 
 
 def default_device() -> Any:

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 
 from layerclock._errors import LayerclockError, gist
 from layerclock._export.tables.prose import EXECUTION_NAMES
+from layerclock._frameworks.diagnosing import self_test_line
 from layerclock._frameworks.keras.executions import compile_options
 from layerclock._frameworks.protocol import FAILED, Framework
 from layerclock._frameworks.versions import check_keras, keras_caveats
@@ -38,12 +40,8 @@ def lines(
         return
     yield from (("Note", caveat) for caveat in keras_caveats(library))
     for execution in executions:
-        try:
-            fault = failure(framework, library, execution)
-        except Exception as error:
-            fault = gist(error)
         title = f"{name}, {EXECUTION_NAMES[execution]}"
-        yield "Self-test", f"{FAILED}{title}: {fault}" if fault else f"passed: {title}"
+        yield self_test_line(title, partial(failure, framework, library, execution))
 
 
 def runs_on(backend: str) -> bool:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 
-from layerclock._errors import LayerclockError, gist
+from layerclock._errors import LayerclockError
+from layerclock._frameworks.diagnosing import self_test_line, untimed_layer
 from layerclock._frameworks.keras import self_test
-from layerclock._frameworks.protocol import FAILED, Framework
+from layerclock._frameworks.protocol import Framework
 from layerclock._frameworks.torch import node_observer
 from layerclock._frameworks.torch.isolated_run import IsolatedRun
 
@@ -25,12 +27,7 @@ def lines(framework: Framework) -> Iterator[tuple[str, str]]:
     except LayerclockError as error:
         yield "Node observer", f"missing, so timing a backward pass costs more. {error}"
     for device in ("cpu", *(f"cuda:{gpu}" for gpu in gpus[:1])):
-        try:
-            fault = _failure(device)
-        except Exception as error:
-            fault = gist(error)
-        title = f"PyTorch on {device}"
-        yield "Self-test", f"{FAILED}{title}: {fault}" if fault else f"passed: {title}"
+        yield self_test_line(f"PyTorch on {device}", partial(_failure, device))
     if self_test.runs_on("torch"):
         yield from self_test.lines(framework, "keras", ["eager"])
 
@@ -42,8 +39,4 @@ def _failure(device: str) -> str | None:
         run = IsolatedRun(undo, model, lambda: model(x).sum(), training=True)
         for _ in range(_STEPS + 1):
             run.step()
-        profile = run.profile()
-    for row in profile.layers:
-        if not all(each and each.count == _STEPS for each in (row.forward, row.backward)):
-            return f"a layer was not timed in every step. {' '.join(profile.notes)}"
-    return None
+        return untimed_layer(run.profile(), _STEPS)

@@ -30,7 +30,7 @@ from layerclock._microbench.runner import LayerRunner
 from layerclock._model.ops import Ops
 from layerclock._model.profile import Profile
 from layerclock._model.records import Mode
-from layerclock._runtime.scopes import Kind, Scope
+from layerclock._runtime.scopes import Scope
 from layerclock._runtime.selection import Selection
 
 
@@ -77,9 +77,7 @@ class PyTorch(Framework):
     def enter(self, scope: Scope) -> AbstractContextManager[object]:
         if private_torch.compiler_is_watching():
             return nullcontext()
-        starting = list(sessions.values())
-        if scope.kind is Kind.REGION and (last := sessions.last_called(thread.tracker.last_model)):
-            scope.subject, starting = last.model, [last]
+        starting = sessions.starting_with(scope, thread.tracker.last_model)
         return thread.tracker.begin(scope, starting)
 
     def mark(self, x: Any, name: str) -> Any:

@@ -10,7 +10,7 @@ import torch
 
 from layerclock import _core
 from layerclock._errors import LayerclockError, log
-from layerclock._frameworks.building import SOURCES, Library
+from layerclock._frameworks.building import SOURCES, Library, unloadable
 from layerclock._frameworks.versions import release
 
 _TORCH = Path(torch.__file__).parent
@@ -33,9 +33,7 @@ def load(must_keep: bool = False) -> Path:
     try:
         make = ctypes.CDLL(str(path)).layerclock_node_observer
     except (OSError, AttributeError) as error:
-        raise LayerclockError(
-            f"{str(path)!r} cannot be loaded ({error}). Delete it, and run `layerclock build`."
-        ) from error
+        raise unloadable(path, error) from error
     _core.attach_node_observer(ctypes.cast(make, ctypes.c_void_p).value or 0)
     return path
 
