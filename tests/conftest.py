@@ -11,6 +11,7 @@ from importlib.util import find_spec
 
 import pytest
 from keras_backend import BACKEND, is_installed
+from made_up import ROOFLINE
 
 import layerclock
 from layerclock._frameworks.keras.session import KerasSession
@@ -107,6 +108,11 @@ def execution(request):
 @pytest.fixture(params=["graph", "xla"])
 def compiled(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def made_up_roofline(monkeypatch):
+    monkeypatch.setattr("layerclock._runtime.session.roofline_of", lambda *_: ROOFLINE)
 
 
 @pytest.fixture(autouse=True)

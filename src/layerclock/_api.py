@@ -35,6 +35,7 @@ def instrument(
     depth: int | None = None,
     only: str | Iterable[str] | None = None,
     fused: bool | None = None,
+    costs: bool = False,
     save_to: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Start timing the layers of `model`, and return that same model.
@@ -50,11 +51,12 @@ def instrument(
         fused: For compiled steps. True times the program exactly as the compiler fused it, and
             False keeps the layers apart. None is fused, unless that would hide one layer's
             convolution or product in another's kernel.
+        costs: Also count each layer's FLOPs and memory, and hold its time against the machine's.
         save_to: Keep the profile in this file, such as "profile.json", while training runs.
     """
     path = None if save_to is None else autosave.checked_path(save_to)
     framework = framework_for(model)
-    session = framework.instrument(model, Selection.parse(every, depth, only, fused))
+    session = framework.instrument(model, Selection.parse(every, depth, only, fused, costs))
     autosave.close_stopped()
     if path is not None:
         autosave.start(session, rank_files.path_for(path, framework.rank()))
@@ -137,7 +139,8 @@ class profiling:
     """Time `model` within a `with` block, print the table, and remove the instrumentation.
 
     That includes any from before the block, with what it had recorded.
-    `every`, `depth`, `only` and `fused` are as for `instrument`. The result stays in `.profile`.
+    `every`, `depth`, `only`, `fused` and `costs` are as for `instrument`. The result stays in
+    `.profile`.
     """
 
     def __init__(
@@ -148,9 +151,10 @@ class profiling:
         depth: int | None = None,
         only: str | Iterable[str] | None = None,
         fused: bool | None = None,
+        costs: bool = False,
     ) -> None:
         self._model = model
-        self._watch = Watch(Selection.parse(every, depth, only, fused))
+        self._watch = Watch(Selection.parse(every, depth, only, fused, costs))
 
     @property
     def profile(self) -> Profile | None:

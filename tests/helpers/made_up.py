@@ -10,12 +10,16 @@ import layerclock
 from layerclock import _core
 from layerclock._analysis.collector import collector
 from layerclock._analysis.journal import Journal
+from layerclock._analysis.ledger import Ledger, Tensor
 from layerclock._analysis.pauses import Pauses
 from layerclock._analysis.snapshot import LayerFacts, take_snapshot
 from layerclock._model.records import EXECUTIONS, MODES, Fault, Payer, Signal, run_tag
+from layerclock._model.work import Bandwidth, Memory, Peak, Roofline
 from layerclock._runtime.activities import Activities
 
 RECORD = _core.read(_core.position())[0].dtype
+# A millisecond is 100 MFLOP, 10 MB or 100 launches.
+ROOFLINE = Roofline("Abacus", (Peak("float32", 10**11),), (Bandwidth(2**20, 10**10),), 1e-5)
 
 
 class _Activities(Activities):
@@ -62,14 +66,19 @@ class Script:
     def wait(self, milliseconds):
         self.now += round(milliseconds * 1e6)
 
-    def spend(self, what, milliseconds, thread_id=1):
-        """`what` is a phase, or a pass and a path."""
+    def payer(self, what):
+        """`what` is a phase, or a pass or "optimizer" and a path."""
         phase, _, path = what.partition(" ")
         parts = path.split("/") if path else []
         layers = tuple(self.numbers["/".join(parts[: i + 1])] for i in range(len(parts)))
+        if phase == "optimizer":
+            return Payer(phase, updates=layers)
         in_model, starts_call = phase in ("forward", "backward"), phase == "forward" and bool(path)
+        return Payer(phase, layers, phase == "backward", in_model, starts_call)
+
+    def spend(self, what, milliseconds, thread_id=1):
         shape, self._is_first = self.shape if self._is_first else None, False
-        payer = Payer(phase, layers, phase == "backward", in_model, starts_call, shape)
+        payer = self.payer(what)._replace(batch_shape=shape)
         self.signal(self.journal.number(payer), thread_id=thread_id)
         self.wait(milliseconds)
 
@@ -83,6 +92,33 @@ class Script:
             self.spend(what, milliseconds)
         self.signal(Signal.STEP_END, run_tag(mode))
         self.signal(Signal.RUN_END)
+        return self
+
+    def weigh(self, weights):
+        """By path, a `Memory` or the bytes of trained weights."""
+        self.settings["weights"] = {
+            self.numbers.get(path): each if isinstance(each, Memory) else Memory(each, each)
+            for path, each in weights.items()
+        }
+        return self
+
+    def count(self, work, saved=None, shape=(8, 4)):
+        """As with `costs=True`. A pass has (FLOPs, bytes), maybe with a number of ops.
+
+        FLOPs of None cannot be counted.
+        """
+        ledger = Ledger()
+        for what, (flops, size, *ops) in work.items():
+            if (payer := self.payer(what)).starts_call:
+                ledger.call(payer.layers[-1])
+            ledger.op(payer, [(Tensor(size), size)], [], flops or 0, "float32")
+            ledger.op(payer, [], [], repeats=sum(ops) - len(ops))
+            if flops is None:
+                ledger.cannot_count(payer, "Mystery")
+        for path, size in (saved or {}).items():
+            ledger.keep(self.payer(f"forward {path}".strip()), Tensor(size))
+        self.settings.setdefault("counts", []).append(ledger.close(self.execution, None, shape))
+        self.settings.setdefault("roofline_for", lambda profile, dtypes: ROOFLINE)
         return self
 
     def collect_garbage(self, milliseconds):
@@ -109,13 +145,17 @@ class Script:
 
 
 def profile_of(costs, types=None, steps=5, mode="train", parents=False):
+    return script_of(costs, types, steps, mode, parents).profile()
+
+
+def script_of(costs, types=None, steps=5, mode="train", parents=False):
     paths = dict.fromkeys(what.partition(" ")[2] for what in costs if " " in what)
     if parents:
         paths = dict.fromkeys(each for path in paths for each in (path.split("/")[0], path))
     script = Script(paths, types).step(costs, mode, warm_up=True)
     for _ in range(steps):
         script.step(costs, mode)
-    return script.profile()
+    return script
 
 
 MS = 1_000_000

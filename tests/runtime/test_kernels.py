@@ -22,6 +22,7 @@ ANATOMY = SimpleNamespace(
     named_parts=lambda holder: list(vars(holder).items()),
     is_leaf=lambda layer: not vars(layer),
     count_params=lambda _: 0,
+    weights_in=lambda _: (),
     caveat_for=lambda _: None,
     still_holds=lambda *_: True,
 )

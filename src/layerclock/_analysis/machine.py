@@ -80,7 +80,7 @@ class Evidence:
             max(means[name], 0.0) if name in means else None
             for name in ("cpu", "waiting", "others")
         )
-        return Machine(_processor(), math.exp(means["probe"]), *rates)
+        return Machine(processor(), math.exp(means["probe"]), *rates)
 
     def _add(self, name: str, value: float | None) -> None:
         if value is not None:
@@ -109,7 +109,7 @@ def _busy_seconds() -> float | None:
 
 
 @cache
-def _processor() -> str:
+def processor() -> str:
     name = platform.machine()
     with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
         name = next((x.partition(":")[2].strip() for x in file if x.startswith("model name")), name)

@@ -9,6 +9,7 @@ from typing import Any
 from layerclock._analysis.collector import collector
 from layerclock._analysis.history import History, Series
 from layerclock._analysis.journal import Journal
+from layerclock._analysis.ledger import Count
 from layerclock._analysis.merging import straggler_of
 from layerclock._analysis.notes import regions_without_rows, row_note, series_notes
 from layerclock._analysis.overhead import Overhead
@@ -16,9 +17,12 @@ from layerclock._analysis.run_summary import run_of, shifts_of, stalls_of
 from layerclock._analysis.shifts import Place, Places
 from layerclock._analysis.spans import nested_spans
 from layerclock._analysis.totals import LEAD, UNOWNED, Figure, Totals
+from layerclock._analysis.updates import with_updates
+from layerclock._analysis.work import RooflineFor, with_costs
 from layerclock._errors import LayerclockError
 from layerclock._model.profile import COLUMNS, Column, Event, Phases, Profile, Row, Timing
 from layerclock._model.records import MODES, PHASES, REGION, Clock, Mode, OutputShape
+from layerclock._model.work import Memory
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,15 @@ def take_snapshot(
     notes: Sequence[str] = (),
     every: int = 1,
     advice: str = "",
+    weights: Mapping[int | None, Memory] | None = None,
+    counts: Sequence[Count] | None = None,
+    roofline_for: RooflineFor = lambda profile, dtypes: None,
 ) -> Profile:
     """There is a journal for each replica. The first also holds what they have in common.
 
     `devices` names that of each replica, for one that used no GPU. `faults` are notes that may
-    explain why no step was timed, and `advice` is for when nothing does.
+    explain why no step was timed, and `advice` is for when nothing does. `weights` is by row, with
+    None for those of no row. `counts` is None without `costs=True`.
     """
     histories = [journal.snapshot() for journal in journals]
     mode = _choose(histories[0], mode, model, faults, advice)
@@ -62,6 +70,7 @@ def take_snapshot(
     lifecycle = journals[0].lifecycle.snapshot(histories[0].loop_spans)
 
     places: Places = {layer.number: Place(layer.path, layer.parent) for layer in layers}
+    numbers = {layer.path: layer.number for layer in layers}
     batch_size = journals[0].batches.mean_size(mode)
 
     def overhead_of(series: Series) -> Overhead | None:
@@ -85,9 +94,10 @@ def take_snapshot(
             for layer in _execution_order(layers, totals)
             if layer.number in totals.first_seen or not (layer.removed or layer.type == REGION)
         ]
+        rows = with_updates(rows, timings, numbers, weights or {})
         remarks = [*series_notes(series, history, bool(layers)), *history.dropped.notes()]
         remarks += regions_without_rows(layers, history, journal)
-        return Profile(
+        profile = Profile(
             model=model,
             mode=mode,
             execution=series.execution,
@@ -134,6 +144,11 @@ def take_snapshot(
             shifts=shifts_of(series, places),
             stalls=stalls_of(series, places),
             _run=run_of(series, places, history.evidence.machine(), batch_size),
+        )
+        if counts is None:
+            return profile
+        return with_costs(
+            profile, counts, totals.batch_shapes, numbers, weights or {}, roofline_for
         )
 
     replicas = [
@@ -197,7 +212,9 @@ def _row(
         figure = Figure("self" if column.own else "layer", column.phase, layer.number, column.host)
         return timings.get(figure) if on_gpu or not column.host else None
 
-    times: dict[str, Any] = {name: timing(c) for name, c in COLUMNS.items() if not c.heading}
+    times: dict[str, Any] = {
+        name: timing(c) for name, c in COLUMNS.items() if not c.heading and c.phase != "optimizer"
+    }
     forward, backward = times["forward"], times["backward"]
     calls = series.shown.calls[layer.number]
     neighbours = sorted(series.shown.neighbours.get(layer.number, set()) & paths.keys())
@@ -212,5 +229,6 @@ def _row(
         clock=_clock(on_gpu if forward else series.on_gpu),
         note=row_note(layer, series, bool(forward), bool(backward)),
         fused_with=tuple(paths[each] for each in neighbours),
+        _returns_input=layer.returns_input,
         **times,
     )

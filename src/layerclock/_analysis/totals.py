@@ -23,7 +23,8 @@ LATEST_STEPS = 8
 class Figure(NamedTuple):
     """One of the quantities that are measured in each step."""
 
-    kind: str  # "step", "phase", "layer" (with children), "self", "outside" (layers), or as below
+    kind: str  # "step", "phase", "layer" (with children), "self", "outside" (layers), or as below.
+    # "update" and "own update" are the optimizer's time for a layer, which is also "outside".
     phase: str | None = None  # None for both passes together
     layer: int | None = None
     host: bool = False  # the time that the host took to queue it on a GPU
@@ -31,6 +32,7 @@ class Figure(NamedTuple):
 
 LEAD = Figure("lead")  # how far the host typically was ahead of the GPU, within the model
 UNOWNED = Figure("unowned")  # the kernels that have no sure owner
+UNASSIGNED_UPDATES = Figure("update")  # the optimizer's time for no layer in particular
 
 
 @lru_cache(maxsize=2**14)
@@ -42,6 +44,9 @@ def _figures_of(payer: Payer) -> list[Figure]:
     if not payer.layers:
         figures.append(Figure("outside", payer.phase))
         figures += [Figure("outside")] if payer.phase in PASSES else []
+    if payer.phase == "optimizer":
+        figures += [Figure("update", None, layer) for layer in payer.updates or [None]]
+        figures += [Figure("own update", None, layer) for layer in payer.updates[-1:]]
     return [*figures, UNOWNED] if payer.fusion and payer.fusion.unowned else figures
 
 

@@ -148,6 +148,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--only", action="append", metavar="GLOB", help="Time the layers whose path matches.")
         fused_help = "Time compiled steps as they are fused, or keep their layers apart."
         add("--fused", action=argparse.BooleanOptionalAction, help=fused_help)
+        add("--costs", action="store_true", help="Also count FLOPs and memory.")
 
     add = run.add_argument
     add("--steps", type=_count, metavar="N", help="Stop the script after N steps past its first.")

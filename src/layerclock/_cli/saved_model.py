@@ -19,7 +19,12 @@ _NOTE = "The input is random. The optimizer, Adam, and the loss, a mean square, 
 def run(options: argparse.Namespace) -> int:
     model = saved_model.load(options.file)
     layerclock.instrument(
-        model, every=options.every, depth=options.depth, only=options.only, fused=options.fused
+        model,
+        every=options.every,
+        depth=options.depth,
+        only=options.only,
+        fused=options.fused,
+        costs=options.costs,
     )
     values = framework_for(model).layer_runner("Timing a saved model").random_values
     x = saved_model.generated_input(model, values, options.batch_size, options.input_shape or ())

@@ -33,7 +33,8 @@ def run(options: argparse.Namespace) -> int:
 
     live = next((path for path in outputs if saving.suffix_of(path) == ".json"), None)
     watch = ScriptWatch(
-        Selection.parse(options.every, options.depth, options.only, options.fused), live
+        Selection.parse(options.every, options.depth, options.only, options.fused, options.costs),
+        live,
     )
     limit = StepLimit(options.steps, watch.sessions) if options.steps else None
     profiler, process = cProfile.Profile(), os.getpid()

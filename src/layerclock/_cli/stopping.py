@@ -75,7 +75,7 @@ class StepLimit:
 
 def _steps_of(session: Session) -> int:
     try:
-        run = session.report(None)._run
+        run = session.report(None, in_passing=True)._run
     except LayerclockError:
         return 0
     return run.steps - 1 if run else 0

@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hint
 from layerclock._model.lifecycle import FASTAI_SPANS, SPANS, Durations, Lifecycle
 from layerclock._model.profile import COLUMNS, Profile, Row, Timing
 from layerclock._model.records import PHASES, OutputShape
+from layerclock._model.work import Bandwidth, Flops, Peak, Roofline
 
 FORMAT = "layerclock profile"
 _SINCE = {
@@ -27,6 +28,7 @@ _SINCE = {
 VERSION: int = max(_SINCE.values())
 
 _LARGEST = 1e15
+_MOST_FLOPS = 1e24
 MAX_DEPTH = 400  # no Python program nests its calls of layers deeper
 MAX_TEXT = 100_000
 
@@ -68,7 +70,7 @@ def _is_amount(value: Any) -> bool:
 def _whole(least: int, most: float = _LARGEST) -> _Codec:
     read = _checked(
         f"a whole number from {least} to {most:,.0f}",
-        lambda value: _is_amount(value) and least <= value <= most and value % 1 == 0,
+        lambda value: type(value) in (int, float) and least <= value <= most and value % 1 == 0,
     )
     return _Codec(lambda value: int(read(value)))
 
@@ -88,6 +90,12 @@ def _list(codec: _Codec) -> _Codec:
     return _Codec(
         lambda values: tuple(_at(f"[{i}]", codec.read, v) for i, v in enumerate(_as_list(values))),
         lambda values: list(map(codec.write, values)),
+    )
+
+
+def _not_empty(items: _Codec) -> _Codec:
+    return _Codec(
+        lambda values: _checked("a list of one or more", bool)(items.read(values)), items.write
     )
 
 
@@ -127,6 +135,7 @@ _BY_TYPE: dict[Any, _Codec] = {
     ),
     bool: _Codec(_checked("true or false", lambda value: isinstance(value, bool))),
     int: _whole(0),
+    Flops: _whole(0, _MOST_FLOPS),
     float: _NUMBER,
     tuple[float, ...]: _Codec(lambda values: tuple(_as_numbers(values)), list),
     OutputShape: _optional(_list(_PART_OF_OUTPUT)),
@@ -143,6 +152,9 @@ _BY_FIELD = {
     (Row, "path"): _Codec(lambda it: _checked("a name", bool)(_BY_TYPE[str].read(it))),
     (Profile, "_every"): _whole(1),
     (Profile, "_lead"): _optional(_LEAD),
+    (Peak, "flops"): _whole(1, _MOST_FLOPS),
+    (Bandwidth, "working_set"): _whole(1),
+    (Bandwidth, "bytes"): _whole(1),
 }
 # For a layer without children these equal their namesakes, and are left out.
 _OWN_KEYS = {
@@ -182,6 +194,8 @@ def _codec(kind: Any, version: int) -> _Codec:
     if kind is Profile:
         fields["layers"] = _with_unique_paths(fields["layers"])
         return _record(Profile, fields | {"_replicas": _list(_record(Profile, fields))})
+    if kind is Roofline:
+        fields |= {name: _not_empty(fields[name]) for name in ("peaks", "bandwidths")}
     record = _record(kind, fields)
     return _without_equal_own_times(record) if kind is Row else record
 

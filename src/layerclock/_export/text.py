@@ -64,3 +64,16 @@ def dimensions(shape: Shape) -> str:
 
 def rate(per_second: float, things: str) -> str:
     return f"{per_second:,.0f} {things}/s" if per_second >= 99.5 else f"{per_second:.3g} {things}/s"
+
+
+def scaled(amount: float, unit: str = "") -> str:
+    """Three significant digits and a decimal prefix, as "1.25 GFLOP" or, with no unit, "1.25 G"."""
+    for prefix in ("", "k", "M", "G", "T", "P", "E"):
+        if amount < 999.5 or prefix == "E":
+            break
+        amount /= 1000
+    return f"{amount:.3g} {prefix}{unit}".strip()
+
+
+def size(count: float) -> str:
+    return scaled(count, "B")

@@ -81,7 +81,7 @@ class Autosave:
 
     def _save(self, is_last: bool) -> None:
         try:
-            profile = self.session.report(None)
+            profile = self.session.report(None, in_passing=not is_last)
         except LayerclockError:  # there is no step yet
             return
         (profile if is_last else thinned(profile)).save(self.path)

@@ -20,6 +20,7 @@ from typing import Any
 
 from layerclock import _core
 from layerclock._errors import LayerclockError, log
+from layerclock._runtime.roofline import cache_folder
 
 PACKAGE = Path(_core.__file__).parent
 SOURCES = PACKAGE / "_op_sources"
@@ -75,9 +76,7 @@ class Library:
         digest = hashlib.sha256(json.dumps(self.facts).encode())
         for path in self.inputs:
             digest.update(path.read_bytes())
-        general = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        cache = Path(os.environ.get("LAYERCLOCK_CACHE") or Path(general, "layerclock")).absolute()
-        return cache / f"{self.release}-{digest.hexdigest()[:16]}"
+        return cache_folder() / f"{self.release}-{digest.hexdigest()[:16]}"
 
     def _name_of(self, library: Path) -> str:
         """It holds a digest, since loading a damaged library can crash."""

@@ -22,6 +22,7 @@ from layerclock._model.records import (
     StepKindName,
 )
 from layerclock._model.run import Run, Shift, Stall
+from layerclock._model.work import Costs, Flops, Memory, Work
 
 if TYPE_CHECKING:
     from layerclock._export.tables.table import Table
@@ -119,6 +120,20 @@ class Row:
     _both_self_host: Timing | None = field(repr=False, metadata=_column(own=True, host=True))
     bootstraps: int | None = field(default=None, metadata=_column(heading="Bootstraps", since=2))
     fused_with: tuple[str, ...] = field(default=(), metadata={"since": 4})
+    optimizer: Timing | None = field(default=None, metadata=_column("optimizer", since=5))
+    _optimizer_self: Timing | None = field(
+        default=None, repr=False, metadata=_column("optimizer", own=True, since=5)
+    )
+    _returns_input: bool = field(default=False, repr=False, metadata={"since": 5})
+    # With `costs=True`. The public figures include the row's children, and the others do not.
+    forward_flops: Flops | None = field(default=None, metadata={"since": 5})
+    backward_flops: Flops | None = field(default=None, metadata={"since": 5})
+    param_bytes: int | None = field(default=None, metadata={"since": 5})
+    saved_bytes: int | None = field(default=None, metadata={"since": 5})
+    efficiency: float | None = field(default=None, metadata={"since": 5})
+    _forward_work: Work | None = field(default=None, repr=False, metadata={"since": 5})
+    _backward_work: Work | None = field(default=None, repr=False, metadata={"since": 5})
+    _memory: Memory | None = field(default=None, repr=False, metadata={"since": 5})
 
     def __str__(self) -> str:
         from layerclock._export.tables.prose import row_sentence
@@ -186,6 +201,7 @@ class Profile(Displayable):
     _steps_are_loops: bool = field(default=False, metadata={"since": 3})
     fused: bool = field(default=False, metadata={"since": 4})  # timed as the compiler fused it
     _unowned: Timing | None = field(default=None, metadata={"since": 4})  # part of "other"
+    _costs: Costs | None = field(default=None, metadata={"since": 5})
 
     @property
     def step_kind(self) -> StepKindName:

@@ -51,6 +51,7 @@ class Payer(NamedTuple):
     starts_call: bool = False  # the innermost of `layers` has just been called
     batch_shape: Shape | None = None  # known where a step starts
     fusion: Fusion | None = None  # set if the marker was put in after the compiler had fused
+    updates: tuple[int, ...] = ()  # the layers whose weights the optimizer is updating
 
     @property
     def layers_pass(self) -> Phase:

@@ -61,6 +61,16 @@ class Attribution:
             self._children.setdefault(phase, self._with_phase(phase))
         return self._children[phase]
 
+    def in_update(self, node: LayerNode | None) -> Attribution:
+        """The optimizer works on the weights that this layer holds itself."""
+        if node is None or self.payer.phase != "optimizer":
+            return self
+        if (key := (node, "update")) not in self._children:
+            rows = tuple(each.number for each in (node, *node.ancestors()) if each.timed)[::-1]
+            child = self._child(lambda outer: outer.in_update(node), updates=rows)
+            self._children.setdefault(key, child)
+        return self._children[key]
+
     def as_a_whole(self, runs_model: bool = False) -> Attribution:
         """For code whose parts cannot be told apart. The model's own call may be one of those."""
         if (key := (None, runs_model)) not in self._children:
@@ -124,7 +134,7 @@ class Attribution:
         if self.sealed:
             return self
         if phase == "reduce":  # waiting for other replicas is no layer's cost
-            changes, seals = {"phase": phase, "layers": ()}, True
+            changes, seals = {"phase": phase, "layers": (), "updates": ()}, True
         elif phase == "data" and not (payer.backward or self._is_in_layer):
             changes = {"phase": phase}  # the model's own call and the loss convert NumPy arguments
         elif phase in ("loss", "metrics") and self.caller and not self._is_in_layer:

@@ -9,12 +9,14 @@ from __future__ import annotations
 import time
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from layerclock._analysis.snapshot import LayerFacts
 from layerclock._locks import new_lock
 from layerclock._runtime.layer_node import LayerNode
 from layerclock._runtime.selection import Selection
+from layerclock._runtime.weights import Weight
 
 # A layer that is made anew in each call may get a new name each time. Once a parent has lost this
 # many paths, such layers share a row.
@@ -30,6 +32,7 @@ class Anatomy(Protocol):
     def named_parts(self, holder: Any, /) -> list[tuple[str, Any]]: ...
     def is_leaf(self, layer: Any, /) -> bool: ...
     def count_params(self, holder: Any, /) -> int: ...
+    def weights_in(self, holder: Any, /) -> Iterable[Weight]: ...
     def caveat_for(self, node: LayerNode, /) -> str | None: ...
 
     def still_holds(self, holder: Any, name: str, layer: Any, /) -> bool:

@@ -49,6 +49,8 @@ class Position:
             is_free = self.owner is None or self.owner.in_own_loop
             owner = scope if is_model and is_free else self.owner
             return self._in_row(at.in_region(scope.name), owner, scope)
+        if kind is Kind.UPDATE:
+            return self._charging(at.in_update(at.tree.node_of(subject)))
         if kind is Kind.STAGE:
             return self._in_row(at.in_stage(scope.name), self.owner, scope)
         if kind is Kind.PHASE:

@@ -22,6 +22,7 @@ class Kind(Enum):
     REPLICA = auto()
     PHASE = auto()
     LAYER = auto()  # a call of a layer, be it a whole model
+    UPDATE = auto()  # within the optimizer's phase, its work on the weights of one layer
     REGION = auto()
     STAGE = auto()  # from `layerclock.mark` to the next, or to the end of the scope around it
     OPAQUE = auto()  # code whose parts cannot be told apart, as under `tf.vectorized_map`

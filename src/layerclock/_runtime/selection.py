@@ -48,6 +48,7 @@ class Selection:
     patterns: tuple[str, ...] = ()
     every: int = 1
     fused: bool | None = None
+    costs: bool = False
 
     @classmethod
     def parse(
@@ -56,6 +57,7 @@ class Selection:
         depth: int | None,
         only: str | Iterable[str] | None,
         fused: bool | None = None,
+        costs: bool = False,
     ) -> Selection:
         """Check the arguments of `instrument`."""
         every, depth = (
@@ -64,8 +66,10 @@ class Selection:
         )
         if fused is not None and not isinstance(fused, bool):
             raise TypeError(f"fused must be True, False or None, not {fused!r}.")
+        if not isinstance(costs, bool):
+            raise TypeError(f"costs must be True or False, not {costs!r}.")
         if only is None:
-            return cls(depth, every=every, fused=fused)
+            return cls(depth, every=every, fused=fused, costs=costs)
         several = isinstance(only, Iterable) and not isinstance(only, str)
         patterns: tuple[Any, ...] = tuple(only) if several else (only,)
         if not all(isinstance(pattern, str) for pattern in patterns):
@@ -75,7 +79,7 @@ class Selection:
             )
         if not patterns:
             raise ValueError("only is empty, so nothing would be timed. Pass None for all layers.")
-        return cls(depth, patterns, every, fused)
+        return cls(depth, patterns, every, fused, costs)
 
     def includes(self, path: str, depth: int) -> bool:
         return self._reaches(depth) and (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,14 @@ from layerclock._analysis.snapshot import LayerFacts, take_snapshot
 from layerclock._errors import UnknownNameError, log
 from layerclock._model.profile import Profile
 from layerclock._model.records import Mode, Payer, Signal
+from layerclock._model.work import Memory, Roofline
+from layerclock._runtime import weights
 from layerclock._runtime.activities import Activities
 from layerclock._runtime.attribution import Attribution
+from layerclock._runtime.counts import Counts
+from layerclock._runtime.layer_node import LayerNode
 from layerclock._runtime.layer_tree import Anatomy, LayerTree
+from layerclock._runtime.roofline import Probe, roofline_of
 from layerclock._runtime.sampler import Sampler
 from layerclock._runtime.selection import Selection
 
@@ -49,6 +54,8 @@ class Session:
         self.follows_updates = False  # its steps in the user's own loop end with the optimizer's
         self.held: tuple[bool, int] | None = None  # whether this such step is timed, and its calls
         self.stopped = False
+        self.counts = Counts()
+        self._memory: dict[int | None, Memory] = {}
         self._description: tuple[str, list[LayerFacts], list[str]] = ("", [], [])
 
     @property
@@ -66,7 +73,8 @@ class Session:
             self._channels[:] = [] if self.stopped else [x.journal.channel for x in self.replicas]
             self.drop_caches()
 
-    def report(self, mode: Mode | None) -> Profile:
+    def report(self, mode: Mode | None, in_passing: bool = False) -> Profile:
+        """A report `in_passing` must not disturb training, so it measures no roofline."""
         name, layers, notes = self.describe()
         cpus = [f"CPU:{device.rpartition(':')[2]}" for device in self.devices]
         return take_snapshot(
@@ -79,6 +87,9 @@ class Session:
             notes=notes,
             every=self.selection.every,
             advice=self.advice(),
+            weights=self.memory(),
+            counts=self.counts.all() if self.selection.costs else None,
+            roofline_for=partial(self._roofline, not in_passing),
         )
 
     def describe(self) -> tuple[str, list[LayerFacts], list[str]]:
@@ -88,6 +99,18 @@ class Session:
             notes = [*self._unmatched_patterns(), *self.caveats()]
             self._description = self._anatomy.name_of(model), self.tree.facts(), notes
         return self._description
+
+    def holders(self) -> dict[Hashable, tuple[LayerNode, Memory]]:
+        """By the key of each weight, the layer whose it is."""
+        return weights.holders(self.tree.root, self._anatomy.weights_in)
+
+    def memory(self) -> dict[int | None, Memory]:
+        """What comes with the weights of each row. Once the model is gone, as it was last seen."""
+        if self.model() is not None:
+            holders = self.holders()
+            held = self.with_training_memory(holders) if self.selection.costs else holders.values()
+            self._memory = weights.memory_by_row(held)
+        return self._memory
 
     def sampler_for(self, loop: Hashable, mode: Mode | None) -> Sampler:
         if (loop, mode) not in self.samplers:
@@ -129,8 +152,28 @@ class Session:
         """Notes for every report."""
         return []
 
+    def with_training_memory(
+        self, holders: dict[Hashable, tuple[LayerNode, Memory]]
+    ) -> Iterable[tuple[LayerNode, Memory]]:
+        """Add the optimizer's state to each weight, and correct the size of its gradient."""
+        return holders.values()
+
+    def probe(self, profile: Profile) -> Probe | None:
+        """For the roofline of the device that ran these steps."""
+        return None
+
     def drop_caches(self) -> None:
         """Forget what a framework has worked out from the replicas, or from `stopped`."""
+
+    def _roofline(
+        self, may_measure: bool, profile: Profile, dtypes: Sequence[str]
+    ) -> Roofline | None:
+        try:
+            probe = self.probe(profile)
+            return roofline_of(probe, dtypes, profile.execution, may_measure) if probe else None
+        except Exception as error:  # as when the model has left the device no memory
+            log.warning("layerclock: the roofline could not be measured: %r", error)
+            return None
 
     def _unmatched_patterns(self) -> list[str]:
         """A model that is not built may still get the layers."""

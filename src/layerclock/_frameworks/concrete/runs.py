@@ -48,7 +48,7 @@ class Runs(Session):
     """Every run is timed, whatever `every` is: a marker is as nothing beside a bootstrap."""
 
     def __init__(self, model: Any, selection: Selection, plan: Plan) -> None:
-        super().__init__(model, replace(selection, every=1), anatomy)
+        super().__init__(model, replace(selection, every=1, costs=False), anatomy)
         self.plan, self._has_run = plan, False
         self._calls: Counter[int] = Counter()
         for call in plan.calls:
@@ -87,8 +87,8 @@ class Runs(Session):
             "Run the circuit with fhe='execute'. A simulation is not encrypted, so it is not timed."
         )
 
-    def report(self, mode: Mode | None) -> Profile:
-        profile, sets = super().report(mode), self.plan.parameter_sets
+    def report(self, mode: Mode | None, in_passing: bool = False) -> Profile:
+        profile, sets = super().report(mode, in_passing), self.plan.parameter_sets
         numbers = {path: number for number, path in self.tree.timed_paths().items()}
         return replace(
             profile,

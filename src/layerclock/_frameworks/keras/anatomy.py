@@ -8,6 +8,7 @@ from typing import Any
 
 from layerclock._frameworks.keras.library import libraries
 from layerclock._runtime.layer_node import LayerNode
+from layerclock._runtime.weights import Weight, bytes_of
 
 
 def name_of(model: Any) -> str:
@@ -45,6 +46,21 @@ def size_of(weights: Iterable[Any]) -> int:
     """It reads only shapes. During a `fit` on JAX, the weights have no values."""
     unique = {id(weight): weight for weight in weights}
     return sum(math.prod(size or 0 for size in weight.shape) for weight in unique.values())
+
+
+def weights_in(holder: Any) -> list[Weight]:
+    return (
+        described(library.weights_of(holder), holder) if (library := libraries.of(holder)) else []
+    )
+
+
+def described(weights: Iterable[Any], holder: Any) -> list[Weight]:
+    """In `tf_keras`, the weights of a frozen layer do not know that they are."""
+    may_train = getattr(holder, "trainable", True)
+    return [
+        Weight.of(id(each), bytes_of(each.shape, each.dtype), may_train and each.trainable)
+        for each in weights
+    ]
 
 
 def caveat_for(node: LayerNode) -> str | None:

@@ -33,6 +33,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         depth: As for `instrument`.
         only: As for `instrument`.
         fused: As for `instrument`.
+        costs: As for `instrument`.
     """
 
     def __init__(
@@ -44,10 +45,11 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         depth: int | None = None,
         only: str | Iterable[str] | None = None,
         fused: bool | None = None,
+        costs: bool = False,
     ) -> None:
         super().__init__()
         self._window = window_or_none(steps)
-        self._watch = Watch(Selection.parse(every, depth, only, fused))
+        self._watch = Watch(Selection.parse(every, depth, only, fused, costs))
         self._scalars = None if log_dir is None else EpochScalars(log_dir)
         self._mode: Mode | None = None  # of the loop that it was passed to
         self._steps_done = dict.fromkeys(MODES, 0)  # the session's count

@@ -10,6 +10,7 @@ from layerclock._frameworks.keras import anatomy as keras_anatomy
 from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.tensorflow import private_tf
 from layerclock._runtime.layer_node import LayerNode
+from layerclock._runtime.weights import Weight
 
 name_of = keras_anatomy.name_of
 still_holds = keras_anatomy.still_holds
@@ -40,6 +41,10 @@ def weights_of(holder: Any) -> list[Any]:
 
 def count_params(holder: Any) -> int:
     return keras_anatomy.size_of(weights_of(holder))
+
+
+def weights_in(holder: Any) -> list[Weight]:
+    return keras_anatomy.described(weights_of(holder), holder)
 
 
 def caveat_for(node: LayerNode) -> str | None:

@@ -12,6 +12,7 @@ from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.torch import private_torch
 from layerclock._frameworks.torch.private_torch import uncompiled
 from layerclock._runtime.layer_node import LayerNode
+from layerclock._runtime.weights import Weight
 
 
 def name_of(model: Any) -> str:
@@ -72,6 +73,14 @@ def count_params(holder: Any) -> int:
         return keras_anatomy.count_params(holder)
     weights = {id(each): each for each in weights_of(holder)}.values()
     return sum(each.numel() for each in weights if not torch.nn.parameter.is_lazy(each))
+
+
+def weights_in(holder: Any) -> list[Weight]:
+    return [
+        Weight.of(id(each), each.numel() * each.element_size(), each.requires_grad)
+        for each in weights_of(holder)
+        if not torch.nn.parameter.is_lazy(each)
+    ]
 
 
 def caveat_for(node: LayerNode) -> str | None:

@@ -73,10 +73,10 @@ class TorchSession(Session):
             )
         return notes
 
-    def report(self, mode: Mode | None) -> Profile:
+    def report(self, mode: Mode | None, in_passing: bool = False) -> Profile:
         if self.encrypted and mode in (None, "predict"):
             return self.encrypted.report(mode)
-        return super().report(mode)
+        return super().report(mode, in_passing)
 
     def advice(self) -> str:
         if not self.call_hook.is_outermost:

@@ -21,6 +21,7 @@ from layerclock._frameworks.jax.modules.outline import Part, new_part
 from layerclock._frameworks.jax.session import JaxSession, sessions
 from layerclock._frameworks.patching import Function
 from layerclock._runtime.registry import guarded
+from layerclock._runtime.weights import bytes_of
 
 
 class _Model(NamedTuple):
@@ -85,7 +86,7 @@ def _with(models: tuple[_Model, ...], module: Any) -> tuple[_Model, ...]:
     for each in _lineage(module) if _thread.innermost is None else [module]:
         if session := _session_for(each):
             params = each.variables.get("params", {})
-            session.outline.params = _count(params)
+            _measure(session.outline, params, ())
             return (*models, _Model(session.outline, each.path, params))
     return models
 
@@ -101,7 +102,7 @@ def _labels_for(module: Any) -> list[Entered]:
             if name not in part.parts:
                 part.parts[name] = new_part(kinds.get(path[:length], linen.Module))
             part, params = part.parts[name], params.get(name, {})
-            part.params = _count(params)
+            _measure(part, params, path[len(start) : length])
         found.append(labels.for_layer(part))
     return found
 
@@ -112,8 +113,15 @@ def _lineage(module: Any) -> Iterator[Any]:
         module = module.parent
 
 
-def _count(params: Any) -> int:
-    return sum(math.prod(getattr(each, "shape", ())) for each in jax.tree.leaves(params))
+def _measure(part: Part, params: Any, path: tuple[str, ...]) -> None:
+    leaves = jax.tree.leaves_with_path(params)
+    weights = {(*path, *map(_name_of, keys)): x for keys, x in leaves if hasattr(x, "dtype")}
+    part.params = sum(math.prod(each.shape) for each in weights.values())
+    part.sizes = {key: bytes_of(each.shape, each.dtype) for key, each in weights.items()}
+
+
+def _name_of(key: Any) -> str:
+    return str(getattr(key, "key", key))
 
 
 def _session_for(module: Any) -> JaxSession | None:

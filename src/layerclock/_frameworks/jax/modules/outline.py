@@ -6,11 +6,12 @@ known by its outline, and that is what the runtime's tree of layers is made of. 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cache
 from typing import Any
 
 from layerclock._runtime.layer_node import LayerNode
+from layerclock._runtime.weights import Weight
 
 
 class Part:
@@ -22,6 +23,9 @@ class Part:
         self.parts: dict[str, Part] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}  # of its own weights
         self.params = 0  # with those of its parts
+        self.sizes: dict[
+            Hashable, int
+        ] = {}  # the bytes of each of those, by its place in the model
         self.has_unsure_copy = False  # one that might as well be of another part has been called
 
     def members(self) -> Iterator[Part]:
@@ -51,7 +55,8 @@ class Part:
             if (old := self.parts.get(name)) and (old.kind, old.shapes) == (new.kind, new.shapes):
                 old.become(new)
                 other.parts[name] = old
-        self.parts, self.shapes, self.params = other.parts, other.shapes, other.params
+        self.parts, self.shapes = other.parts, other.shapes
+        self.params, self.sizes = other.params, other.sizes
 
 
 def new_part(kind: type) -> Part:
@@ -93,6 +98,10 @@ def is_leaf(_: Part) -> bool:
 
 def count_params(holder: Part | None) -> int:
     return holder.params if holder else 0
+
+
+def weights_in(holder: Part) -> list[Weight]:
+    return [Weight.of(key, size, True) for key, size in holder.sizes.items()]
 
 
 def caveat_for(node: LayerNode) -> str | None:

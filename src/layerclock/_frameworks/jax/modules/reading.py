@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from layerclock._frameworks.jax.modules.outline import Part, new_part
+from layerclock._runtime.weights import bytes_of
 
 Path: TypeAlias = tuple[str, ...]
 
@@ -35,6 +36,7 @@ class Reading:
         self.modules: dict[int, tuple[Path, Any]] = {}
         self.weights: dict[int, tuple[Path, Any]] = {}  # with the path of the module that has each
         self._parts: dict[int, tuple[Part, dict[int, int]]] = {}
+        self._places: dict[int, Path] = {}  # of the weights themselves
         self.outline, _ = self._read(module, ())
 
     def _read(self, holder: Any, path: Path) -> tuple[Part, dict[int, int]]:
@@ -56,7 +58,11 @@ class Reading:
                 part.shapes[f"{name}.{index}"] = tuple(weight.shape)
                 sizes[id(weight)] = math.prod(weight.shape)
                 self.weights.setdefault(id(weight), (path, weight))
+                self._places.setdefault(id(weight), (*path, f"{name}.{index}"))
         part.params = sum(sizes.values())
+        part.sizes = {
+            self._places[x]: bytes_of(w.shape, w.dtype) for x in sizes for _, w in [self.weights[x]]
+        }
         if is_module(holder):
             self._parts[id(holder)] = part, sizes
         return part, sizes

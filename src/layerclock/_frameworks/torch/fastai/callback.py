@@ -47,6 +47,7 @@ class ProfileCallback(_Unsaved):
         depth: As for `layerclock.instrument`.
         only: As for `layerclock.instrument`.
         fused: As for `layerclock.instrument`.
+        costs: As for `layerclock.instrument`.
     """
 
     # A span begins after all other callbacks, as they may cancel it. `_Early` ends it before them.
@@ -60,9 +61,10 @@ class ProfileCallback(_Unsaved):
         depth: int | None = None,
         only: str | Iterable[str] | None = None,
         fused: bool | None = None,
+        costs: bool = False,
     ) -> None:
         self.reset = reset
-        self._selection = Selection.parse(every, depth, only, fused)
+        self._selection = Selection.parse(every, depth, only, fused, costs)
         self._spans = LifecycleRecorder(spans=FASTAI_SPANS)
         self._early = _Early(self)
         self._model: Any = None

@@ -94,8 +94,9 @@ class FitCallback:
         depth: int | None = None,
         only: str | Iterable[str] | None = None,
         fused: bool | None = None,
+        costs: bool = False,
     ) -> None:
-        self._fit = Fit(Selection.parse(every, depth, only, fused))
+        self._fit = Fit(Selection.parse(every, depth, only, fused, costs))
 
     @property
     def profile(self) -> Profile | None:

@@ -25,6 +25,7 @@ class Callback(FitCallback, *_BASES):  # type: ignore[misc]
         depth: As for `layerclock.instrument`.
         only: As for `layerclock.instrument`.
         fused: As for `layerclock.instrument`.
+        costs: As for `layerclock.instrument`.
     """
 
     def on_train_start(self, trainer: Any, model: Any) -> None:

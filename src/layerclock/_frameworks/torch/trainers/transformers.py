@@ -19,6 +19,7 @@ class Callback(FitCallback, _TRANSFORMERS.TrainerCallback):  # type: ignore[misc
         depth: As for `layerclock.instrument`.
         only: As for `layerclock.instrument`.
         fused: As for `layerclock.instrument`.
+        costs: As for `layerclock.instrument`.
     """
 
     def on_train_begin(self, *_: Any, model: Any = None, **__: Any) -> None:
