@@ -43,7 +43,8 @@ def test_a_layer_that_is_called_twice_works_twice_and_is_held_once(driver):
 def test_counting_changes_no_weight(driver):
     untouched = driver.build(nested())
     driver.train(untouched, steps=4)
-    np.testing.assert_equal(driver.weights(counted(driver, nested())), driver.weights(untouched))
+    model = counted(driver, nested())
+    np.testing.assert_array_equal(driver.weights(model), driver.weights(untouched))
 
 
 def test_the_roofline_is_measured_once(driver, monkeypatch, tmp_path):

@@ -7,6 +7,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 from layerclock._analysis.costs import children_of
@@ -32,6 +33,7 @@ def with_costs(
     """`shapes` are those of the steps' batches, and `numbers` those of the rows."""
     count, scale = _choose(counts, profile, _median_shape(shapes))
     roofline = roofline_for(profile, _dtypes_of(count)) if count else None
+    is_fused = bool(count and count.execution in ("xla", "inductor"))
     calls = {row.path: count.calls[numbers[row.path]] if count else 0 for row in profile}
     repeats = {row.path: row.calls / n for row in profile if row.calls and (n := calls[row.path])}
     usual = statistics.median(repeats.values() or [1])
@@ -52,17 +54,16 @@ def with_costs(
         forward, backward = (count.tallies.get((number, each), Tally()) for each in (False, True))
         if row.calls and count.calls and not (calls[row.path] or forward.ops):
             forward = backward = Tally(uncounted={_UNSEEN})
+        work = partial(_work, scale=scale, repeats=times, roofline=roofline, is_fused=is_fused)
         return replace(
             row,
-            _forward_work=_work(forward, scale, times, roofline) if row.forward else None,
-            _backward_work=(
-                _work(backward, scale, times, roofline) if row.backward or backward.flops else None
-            ),
+            _forward_work=work(forward) if row.forward else None,
+            _backward_work=work(backward) if row.backward or backward.flops else None,
         )
 
     outside = _joined(x for (row, _), x in (count.tallies.items() if count else ()) if row is None)
     costs = Costs(
-        work=_work(outside, scale, usual, roofline) if count else None,
+        work=_work(outside, scale, usual, roofline, is_fused) if count else None,
         memory=held(None, True),
         roofline=roofline,
         batch_shape=count.batch_shape if count else None,
@@ -122,7 +123,9 @@ def _joined(tallies: Iterable[Tally]) -> Tally:
     return whole
 
 
-def _work(tally: Tally, scale: float, repeats: float, roofline: Roofline | None) -> Work:
+def _work(
+    tally: Tally, scale: float, repeats: float, roofline: Roofline | None, is_fused: bool
+) -> Work:
     """`scale` is for another size of batch, and `repeats` for more calls."""
     work = Work(
         Flops(round(tally.flops.total() * scale * repeats)),
@@ -134,9 +137,11 @@ def _work(tally: Tally, scale: float, repeats: float, roofline: Roofline | None)
     if roofline is None or tally.uncounted:
         return work
     arithmetic = scale * repeats * sum(n / roofline.peak(x) for x, n in tally.flops.items())
+    # A compiler fuses the small ops around a product, so that their temporaries never move.
+    traffic = work.bytes if is_fused and work.flops else work.traffic
     limits: dict[Bound, float] = {
         "arithmetic": arithmetic,
-        "memory": work.traffic / roofline.bandwidth(work.traffic / (work.ops or 1)),
+        "memory": traffic / roofline.bandwidth(traffic / (work.ops or 1)),
         "launches": work.ops * roofline.launch,
     }
     least = max(arithmetic, work.bytes / roofline.bandwidth(tally.bytes * scale))

@@ -15,6 +15,7 @@ import jax
 
 from layerclock._frameworks.jax import jaxprs, private_jax
 from layerclock._frameworks.jax.contexts import Context
+from layerclock._frameworks.jax.dataflow import Dataflow
 from layerclock._frameworks.jax.labels import Entered
 from layerclock._frameworks.xla.source import Body, OpKind, Source, SourceOp, label
 from layerclock._runtime.kernels import Group
@@ -71,6 +72,21 @@ class Description:
                 shape = entered.output_shape
                 note_output(positions, entered.subject(), shape, entered.returns_input)
         return source
+
+    def dataflow(self) -> Dataflow:
+        return Dataflow(self.jaxpr, self._holds_steps)
+
+    def _holds_steps(self, loop: int) -> bool:
+        """Whether its body has a step of its own, or a forward pass with its backward pass."""
+        outside = self._groups[self._ops[loop].group][0]
+        bodies = {index for index, (_, caller) in enumerate(self._bodies) if caller == loop}
+        inner = (
+            x for stack, _, body in self._groups if body in bodies for x in stack[len(outside) :]
+        )
+        is_outermost = all(x.kind is not Kind.LAYER and x.phase != "backward" for x in outside)
+        return is_outermost and any(
+            x.kind in (Kind.STEP, Kind.STEP_BLOCK) or x.phase == "backward" for x in inner
+        )
 
     def _add_body(
         self, jaxpr: Any, context: Context, owner: Context, caller: int | None, under_grad: bool

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from layerclock._frameworks.jax import compiling, handlers, jaxprs, private_jax
+from layerclock._frameworks.jax import accounting, compiling, handlers, jaxprs, private_jax
 from layerclock._frameworks.jax.describing import Description
 from layerclock._frameworks.jax.session import JaxSession
 from layerclock._frameworks.jax.tracker import JaxTracker
@@ -78,7 +78,7 @@ class MarkedCopy:
     def source_for(self, devices: Sequence[Any]) -> Source:
         """`devices` are those of all processes."""
         handlers.check(devices[0])
-        is_sharded, process = len(devices) > 1, jax.process_index()
+        count, process = len(devices), jax.process_index()
         self._devices = devices = tuple(each for each in devices if each.process_index == process)
         for session in self._sessions:
             session.move_to(devices)
@@ -93,7 +93,9 @@ class MarkedCopy:
         def locate(stack: Stack) -> positions.Positions:
             return {x: at for x, at in self._locate(stack).items() if x in ordinals}
 
-        return self._description.source(self._around, cache(locate), ordinals, is_sharded)
+        source = self._description.source(self._around, cache(locate), ordinals, count > 1)
+        mode = next((each.mode for each in self._outer if each.kind is Kind.RUN), None)
+        return accounting.account(self._description, source, self._sessions, count, mode)
 
     def review(self, source: Source, findings: Findings) -> None:
         if (findings.hides_layers or findings.mixes_steps) and self.fused is None:

@@ -104,6 +104,18 @@ def named(equation: Any, name: str) -> Any:
     return equation.replace(source_info=info.replace(name_stack=info.name_stack.extend(name)))
 
 
+def last_name(equation: Any) -> str:
+    return str(next((each.name for each in reversed(equation.source_info.name_stack.stack)), ""))
+
+
+def carry_of_scan(equation: Any) -> tuple[int, int]:
+    """The number of operands before it, and its own."""
+    if "num_carry" in equation.params:  # before JAX 0.11
+        return equation.params["num_consts"], equation.params["num_carry"]
+    constants, carry, _ = equation.params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
 def barrier(values: Sequence[Any], reader: Any) -> Any:
     """An equation that hands `values` on to `reader`, and across which XLA does not optimise."""
     results = [Var(each.aval) for each in values]

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import Any, TypeAlias
 
 from layerclock._errors import gist, log
+from layerclock._frameworks import out_of_memory
 from layerclock._frameworks.jax import jaxprs, private_jax, queue
 from layerclock._frameworks.jax.compiling import NotCompiled
 from layerclock._frameworks.jax.contexts import Context
@@ -98,6 +99,10 @@ class Program:
                 self._run(parameters, run, tracker, timed) if timed else self._run_untouched(run)
             )
             failed = False
+        except Exception as error:
+            for session in holders:
+                out_of_memory.add_note(error, session, running=None)
+            raise
         finally:
             if sample:
                 with queue.Batch():

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from layerclock._frameworks.jax import handlers, queue
+from layerclock._frameworks.jax.probe import JaxProbe
 from layerclock._frameworks.keras.session import KerasSession
+from layerclock._model.profile import Profile
 from layerclock._model.records import Signal
+from layerclock._model.work import Memory
+from layerclock._runtime.layer_node import LayerNode
 from layerclock._runtime.layer_tree import Anatomy
 from layerclock._runtime.registry import Registry
+from layerclock._runtime.roofline import Probe
 from layerclock._runtime.selection import Selection
 
 _OUTSIDE_JIT = (
     "Put jax.jit around the whole step, with jax.grad inside it. In Keras, compile the model with "
     "jit_compile=True and without run_eagerly."
+)
+_STATE_UNSEEN = (
+    "The optimizer's state is missing from the memory, since the update is a jitted function of "
+    "its own. Jit the whole step to see it."
+)
+_EVEN_SHARDS = (
+    "FLOPs and saved tensors are those of one device, if the {} share them evenly. Weights and the "
+    "optimizer's state are given whole."
 )
 
 
@@ -29,6 +42,10 @@ class JaxSession(KerasSession):
         self.latest_results: dict[int, Any] = {}  # a small one for each thread, to wait for
         self.ran_without_jit = self.was_transformed_without_jit = False
         self.earlier_executables: dict[str, None] = {}  # the names of those that may hold it
+        # An outline has no optimizer, so this is what the last step with one has shown.
+        self.training_memory: dict[Hashable, Memory] = {}
+        self.updates_apart = False  # the optimizer runs in a function without the model
+        self.counted_devices = 1
 
     def move_to(self, devices: queue.Devices) -> None:
         """Those of the program that runs next."""
@@ -59,6 +76,13 @@ class JaxSession(KerasSession):
         queue.wait_for(self.runs_on, list(results.values()))
         self.name_streams()
 
+    def holders(self) -> dict[Hashable, tuple[LayerNode, Memory]]:
+        seen = self.training_memory if self.outline is not None else {}
+        return {key: (node, seen.get(key, x)) for key, (node, x) in super().holders().items()}
+
+    def probe(self, profile: Profile) -> Probe | None:
+        return JaxProbe(self.runs_on[0])
+
     def weight_shapes(self) -> set[tuple[int, ...]]:
         if self.outline is not None:
             return {shape for part in self.outline.members() for shape in part.shapes.values()}
@@ -77,6 +101,11 @@ class JaxSession(KerasSession):
         notes = [*super().caveats(), *self._unseen()]
         if self.was_transformed_without_jit:
             notes.append(f"Calls under grad or vmap outside jax.jit are not timed. {_OUTSIDE_JIT}")
+        has_no_state = self.outline is not None and self.updates_apart and not self.training_memory
+        if self.selection.costs and has_no_state:
+            notes.append(_STATE_UNSEEN)
+        if self.counted_devices > 1:
+            notes.append(_EVEN_SHARDS.format(self.counted_devices))
         return notes
 
     def _unseen(self) -> list[str]:

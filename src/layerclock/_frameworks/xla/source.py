@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from layerclock._runtime.kernels import Group
-from layerclock._runtime.positions import Positions
+from layerclock._runtime.positions import Positions, enter
+from layerclock._runtime.scopes import Scope
 from layerclock._runtime.session import Replica
 from layerclock._runtime.stamps import stamps_for_move
 
@@ -69,6 +70,25 @@ class Source:
 
         self.groups = [each._replace(positions=kept(each.positions)) for each in self.groups]
         self.bodies = [each._replace(outside=kept(each.outside)) for each in self.bodies]
+
+    def with_scopes(self, scopes: Mapping[int, Scope]) -> Source:
+        """These ops, by their numbers, go into one more scope. Its group follows their own."""
+        added: dict[int, dict[Scope, None]] = {}
+        for op, scope in scopes.items():
+            added.setdefault(self.ops[op].group, {})[scope] = None
+        made = replace(self, groups=[], body_of_group=[])
+        indices: dict[tuple[int, Scope | None], int] = {}
+        for index, group in enumerate(self.groups):
+            inner = [(x, Group(enter(group.positions, x))) for x in added.get(index, ())]
+            for key, each in [(None, group), *inner]:
+                indices[index, key] = len(made.groups)
+                made.groups.append(each)
+                made.body_of_group.append(self.body_of_group[index])
+        made.ops = [
+            x._replace(group=indices[x.group, scopes.get(n)]) for n, x in enumerate(self.ops)
+        ]
+        made.reducing_groups = [indices[each, None] for each in self.reducing_groups]
+        return made
 
     def add_caveat(self, group: int, caveat: str) -> None:
         for position in self.groups[group].positions.values():
