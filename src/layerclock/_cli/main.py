@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _show(options: argparse.Namespace) -> int:
     profile = layerclock.load(options.profile)
-    view = {name: getattr(options, name) for name in ("sort", "top", "depth", "by_type")}
+    view = {name: getattr(options, name) for name in ("sort", "top", "depth", "by_type", "group")}
     if options.lifecycle:
         profile.lifecycle.print_stats()
     else:
@@ -172,6 +172,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--top", type=_count, metavar="N", help="Show the N slowest layers.")
     add("--depth", type=_count, metavar="N", help="Fold deeper layers into their parents.")
     add("--by-type", action="store_true", help="Show one line for each type of layer.")
+    add("--group", action="store_true", help="Add repeated blocks up, as for a large model.")
     add("--all", action="store_true", help="Show the whole tree, however long.")
     add("--lifecycle", action="store_true", help="Show the tree of the fit instead.")
 

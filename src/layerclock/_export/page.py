@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from importlib import resources
 
 from layerclock._analysis.costs import Cost, children_of, share
+from layerclock._analysis.groups import groups_of
 from layerclock._export import page_run
 from layerclock._export.tables import prose, straggler
-from layerclock._export.tables.lines import Cell, Line, cells_of, line_of
+from layerclock._export.tables.lines import Cell, Line, cells_of, line_of, multiples
 from layerclock._export.tables.verdict import verdict
 from layerclock._export.text import ESTIMATE, dimensions, duration, html_text, percent, unit_for
 from layerclock._export.trace import extent, steps_of
@@ -122,7 +123,7 @@ def _timeline(profile: Profile) -> Iterator[str]:
 def _layers(profile: Profile) -> Iterator[str]:
     unit_name, unit = unit_for(profile.step.median)
     children = children_of(profile.layers)
-    lines = {row.path: line_of(row, "", own=False) for row in profile.layers}
+    lines = {x.label: line_of(x, multiples(x, False), profile) for x in groups_of(profile, False)}
     figures = cells_of(list(lines.values()), profile, unit)
     cells = dict(zip(lines, zip(*figures.values(), strict=True), strict=True))
     longest = max((line.weight() for line in lines.values()), default=0) or 1

@@ -245,6 +245,7 @@ class Profile(Displayable):
         top: int | None = None,
         depth: int | None = None,
         by_type: bool = False,
+        group: bool = False,
     ) -> Table:
         """A table to print, or to show in a notebook. With no arguments, the whole tree.
 
@@ -252,11 +253,13 @@ class Profile(Displayable):
             sort: Rank layers by their own time in both passes or in one, slowest first.
             top: Show this many of the slowest layers, and one line for the others.
             depth: Fold deeper layers into their parents.
-            by_type: Show one line for each type of layer.
+            by_type: Show one line for each type of layer, with its layers' own time.
+            group: Add repeated blocks up, as `blocks/*/mlp ×12`, and fold away the layers that do
+                nothing. Printing a large model's profile does this.
         """
         from layerclock._export.tables.table import Table, View
 
-        return Table(self, View.parse(sort, top, depth, by_type))
+        return Table(self, View.parse(sort, top, depth, by_type, group))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file in the format that its suffix names. If that fails, an old file stays.

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from layerclock._analysis.costs import half_iqr
+from layerclock._analysis.groups import is_large
 from layerclock._export.charts import drawing
 from layerclock._export.charts.over_time import COLOURS, OverTime, over_time
 from layerclock._export.tables import prose
@@ -20,7 +21,7 @@ _LONGEST_LABEL = 48
 
 
 def chart_of(profile: Profile, top: int | None = CHART_LAYERS) -> drawing.Chart:
-    view = View.parse("total", top, None, False)
+    view = View.parse("total", top, None, False, is_large(profile))
     rest = sorted(rest_lines(profile, view), key=Line.weight, reverse=True)
     lines = [*layer_lines(profile, view), *rest]
     below = partial(_draw_run, run) if (run := over_time(profile)) else None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from layerclock._analysis.costs import Cost, children_of, counts_in, counts_of, share, spread
+from layerclock._analysis.groups import Group, added, groups_of, idle_groups
 from layerclock._export.text import ESTIMATE, counted, in_unit, percent, plus_minus
 from layerclock._model.profile import COLUMNS, Profile, Row, Timing
 from layerclock._model.records import PASSES, PHASES
@@ -15,6 +16,7 @@ from layerclock._runtime.selection import positive_or_none
 
 SORTS = ("total", "forward", "backward")
 _MOST_STEPS = 0.9
+_LEAST_OWN_SHARE = 0.02  # of the step
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,16 @@ class View:
     top: int | None = None
     depth: int | None = None
     by_type: bool = False
+    group: bool = False
 
     @classmethod
-    def parse(cls, sort: str | None, top: int | None, depth: int | None, by_type: bool) -> View:
+    def parse(
+        cls, sort: str | None, top: int | None, depth: int | None, by_type: bool, group: bool
+    ) -> View:
         if sort is not None and sort not in SORTS:
             raise ValueError(f"sort must be 'total', 'forward' or 'backward', not {sort!r}.")
-        return cls(sort, positive_or_none("top", top), positive_or_none("depth", depth), by_type)
+        top, depth = positive_or_none("top", top), positive_or_none("depth", depth)
+        return cls(sort, top, depth, by_type, bool(group))
 
     @property
     def is_tree(self) -> bool:
@@ -48,11 +54,16 @@ class Line:
     backward: Cost | None = None
     undivided: Cost | None = None  # time that belongs to neither pass
     host: Cost | None = None  # on a GPU, the time that the host took to queue all of it
+    optimizer: Cost | None = None  # to update its weights, which is no part of its time
     timing: Timing | None = None  # of all of it, for its spread
     branches: str = ""  # the lines of the tree to its left
     note: str | None = None
     is_remainder: bool = False
     counts: Mapping[str, int] = field(default_factory=dict)
+    rows: tuple[Row, ...] = ()  # those that it adds up
+    own: bool = False  # it leaves out the layers in those rows
+    path: str = ""  # of its row, or the pattern of its rows' paths
+    level: int = 0  # in a tree
 
     def weight(self, part: str | None = None) -> float:
         """That of one pass, or of everything."""
@@ -89,23 +100,50 @@ def cells_of(lines: Sequence[Line], profile: Profile, unit: float) -> dict[str, 
     return columns | {"Share": column(shares, percent, "")}
 
 
-def line_of(row: Row, label: str, own: bool) -> Line:
-    forward, backward, both, host = (
-        (row.forward_self, row.backward_self, row._both_self, row._both_self_host)
-        if own
-        else (row.forward, row.backward, row._both, row._both_host)
+def line_of(group: Group, label: str, profile: Profile, own: bool = False) -> Line:
+    """With `own`, the line leaves out the layers in these."""
+    rows, suffix = group.rows, "_self" * own
+    forward, backward, both, host, optimizer = (
+        added(rows, column, profile)
+        for column in (
+            f"forward{suffix}",
+            f"backward{suffix}",
+            f"_both{suffix}",
+            f"_both{suffix}_host",
+            "_optimizer_self" if own else "optimizer",
+        )
     )
-    calls = f" ×{row.calls:.3g}" if row.calls not in (0, 1) else ""
-    costs = Cost.of(forward), Cost.of(backward)
+    counts: Counter[str] = Counter()
+    for row in rows:
+        counts.update(counts_of(row))
+    for row in (row for child in group.children for row in child.rows if own):
+        counts.subtract(counts_of(row))
+    notes = Counter(row.note for row in rows if row.note)
+    remarks = (
+        note if n == len(rows) else f"{n} of {len(rows)}: {note}" for note, n in notes.items()
+    )
     return Line(
-        label + calls,
-        row.type,
-        *costs,
+        label,
+        group.type,
+        Cost.of(forward),
+        Cost.of(backward),
         host=Cost.of(host),
+        optimizer=Cost.of(optimizer),
         timing=both,
-        note=row.note,
-        counts=counts_of(row),
+        note="; ".join(remarks) or None,
+        counts=counts,
+        rows=rows,
+        own=own,
     )
+
+
+def multiples(group: Group, grouped: bool) -> str:
+    """What follows a name. Among groups "×" counts layers, so their calls are spelled out."""
+    calls = {row.calls for row in group.rows if row.calls}
+    how_often = f"{calls.pop():.3g}" if len(calls) == 1 and calls != {1} else ""
+    if not grouped:
+        return f" ×{how_often}" * bool(how_often)
+    return f" ×{group.count:,}" * (group.count > 1) + f" ({how_often} calls)" * bool(how_often)
 
 
 def _merged(label: str, type: str, lines: Sequence[Line]) -> Line:
@@ -115,55 +153,86 @@ def _merged(label: str, type: str, lines: Sequence[Line]) -> Line:
     counts: Counter[str] = Counter()
     for line in lines:
         counts.update(line.counts)
-    return Line(label, type, forward, backward, host=host, counts=counts)
+    rows = tuple(row for line in lines for row in line.rows)
+    own = all(line.own for line in lines)
+    return Line(label, type, forward, backward, host=host, counts=counts, rows=rows, own=own)
 
 
-def _shown_rows(profile: Profile, depth: int | None) -> list[Row]:
-    return [row for row in profile.layers if depth is None or row.depth <= depth]
+class Outline:
+    """The groups that a view shows, and those that it folds away because they do nothing."""
+
+    def __init__(self, profile: Profile, view: View) -> None:
+        self._profile, self._view = profile, view
+        self.groups = groups_of(profile, view.group)
+        within = [x for x in self.groups if view.depth is None or x.depth <= view.depth]
+        folds = view.group and not view.by_type
+        self.idle = idle_groups(within, profile) if folds else set()
+        self._shown = dict.fromkeys(each for each in within if each not in self.idle)
+
+    def lines(self) -> list[Line]:
+        view = self._view
+        if view.is_tree:
+            return list(self._tree([x for x in self._shown if not x.parent], 0, ""))
+        lines = list(map(self._own_line, self._shown))
+        if view.by_type:
+            types: dict[str, list[Line]] = {}
+            for line in lines:
+                types.setdefault(line.type, []).append(line)
+            lines = [
+                _merged(name, counted(_layers_in(each), "layer"), each)
+                for name, each in types.items()
+            ]
+        lines.sort(key=lambda line: line.weight(view.sort), reverse=True)
+        if view.top is not None and (rest := lines[view.top :]):
+            label = (
+                counted(len(rest), "other type")
+                if view.by_type
+                else counted(_layers_in(rest), "other layer")
+            )
+            lines[view.top :] = [replace(_merged(label, "", rest), is_remainder=True)]
+        return lines
+
+    def _tree(
+        self, groups: Sequence[Group], level: int, trunk: str, own: Line | None = None
+    ) -> Iterator[Line]:
+        """A parent's line includes its children. Its `own` time comes after them."""
+        for group in groups:
+            is_last = group is groups[-1] and not own
+            twig, stem = ("", "") if not level else ("└ ", "  ") if is_last else ("├ ", "│ ")
+            line = line_of(group, group.name + multiples(group, self._view.group), self._profile)
+            yield replace(line, branches=trunk + twig, level=level, path=group.label)
+            children = [each for each in group.children if each in self._shown]
+            yield from self._tree(children, level + 1, trunk + stem, self._rest_of(group))
+        if own:
+            yield replace(own, branches=f"{trunk}└ ", level=level)
+
+    def _rest_of(self, group: Group) -> Line | None:
+        """The own time of a parent, if its children leave much unexplained."""
+        own, has_children = group.weight("_both_self"), self._has_children(group)
+        if not has_children or share(own, self._profile) < _LEAST_OWN_SHARE:
+            return None
+        line = line_of(group, "(own)", self._profile, own=True)
+        return replace(line, type="", note=None, path=f"{group.label} (own)")
+
+    def _has_children(self, group: Group) -> bool:
+        return any(each in self._shown or each in self.idle for each in group.children)
+
+    def _own_line(self, group: Group) -> Line:
+        """These do not overlap: a parent's line holds only what its children's lines do not."""
+        depth = self._view.depth
+        label = (
+            group.label + " (own)" * self._has_children(group) + multiples(group, self._view.group)
+        )
+        line = line_of(group, label, self._profile, own=depth is None or group.depth < depth)
+        return replace(line, path=group.label)
 
 
-def tree_lines(profile: Profile, depth: int | None) -> Iterator[Line]:
-    """A parent's line includes its children."""
-    children = children_of(_shown_rows(profile, depth))
-
-    def below(parent: str, trunk: str) -> Iterator[Line]:
-        for row in children[parent]:
-            last = row is children[parent][-1]
-            twig, stem = ("", "") if not parent else ("└ ", "  ") if last else ("├ ", "│ ")
-            label = row.path.removeprefix(f"{parent}/")
-            yield replace(line_of(row, label, own=False), branches=trunk + twig)
-            yield from below(row.path, trunk + stem)
-
-    return below("", "")
-
-
-def own_lines(profile: Profile, depth: int | None = None) -> list[tuple[Row, Line]]:
-    """Lines that do not overlap: a parent's line holds only what its children's lines do not."""
-    rows = _shown_rows(profile, depth)
-    children = children_of(rows)
-
-    def own_line(row: Row) -> Line:
-        label = f"{row.path} (own)" if children[row.path] else row.path
-        line = line_of(row, label, own=depth is None or row.depth < depth)
-        return replace(line, counts=counts_of(row, children[row.path]))
-
-    return [(row, own_line(row)) for row in rows]
+def _layers_in(lines: Iterable[Line]) -> int:
+    return sum(len(line.rows) for line in lines)
 
 
 def layer_lines(profile: Profile, view: View) -> list[Line]:
-    if view.is_tree:
-        return list(tree_lines(profile, view.depth))
-    lines = [line for _, line in own_lines(profile, view.depth)]
-    if view.by_type:
-        types: dict[str, list[Line]] = {}
-        for line in lines:
-            types.setdefault(line.type, []).append(line)
-        lines = [_merged(name, counted(len(each), "layer"), each) for name, each in types.items()]
-    lines.sort(key=lambda line: line.weight(view.sort), reverse=True)
-    if view.top is not None and (rest := lines[view.top :]):
-        label = counted(len(rest), "other type" if view.by_type else "other layer")
-        lines[view.top :] = [replace(_merged(label, "", rest), is_remainder=True)]
-    return lines
+    return Outline(profile, view).lines()
 
 
 def rest_lines(profile: Profile, view: View) -> list[Line]:
@@ -173,8 +242,8 @@ def rest_lines(profile: Profile, view: View) -> list[Line]:
         return Cost.of(profile._outside_host.get(phase))
 
     lines = []
-    too_deep = children_of(profile.layers)[""] if view.depth else []
-    if hidden := [line_of(row, "", False) for row in too_deep if row.depth > (view.depth or 0)]:
+    top = [x for x in groups_of(profile, False) if not x.parent] if view.depth else []
+    if hidden := [line_of(each, "", profile) for each in top if each.depth > (view.depth or 0)]:
         lines.append(_merged("deeper layers", "", hidden))
     outside = [Cost.of(profile._outside.get(each)) for each in PASSES]
     if any(outside):
