@@ -7,12 +7,17 @@ import io
 from typing import Any, NamedTuple
 
 from layerclock._analysis.costs import counts_in, is_estimate
+from layerclock._analysis.headroom import Accounts
 from layerclock._errors import optional_import
 from layerclock._export.text import printable
 from layerclock._model.profile import COLUMNS, Profile, Row
 from layerclock._model.records import PASSES
 
 _FACTS = ("path", "name", "type", "depth", "params", "output_shape", "calls", "clock")
+
+_UPDATES = ("optimizer_median_s", "optimizer_self_median_s", "optimizer_estimated")
+_COSTS = ("forward_flops", "backward_flops", "bytes_moved", "efficiency", "lost_s", "bound")
+_MEMORY = ("param_bytes", "gradient_bytes", "optimizer_bytes", "saved_bytes")
 
 
 class Sheet(NamedTuple):
@@ -32,7 +37,22 @@ class Sheet(NamedTuple):
 
 def sheet_of(profile: Profile) -> Sheet:
     seconds = [(name, each) for name, column in COLUMNS.items() for each in column.statistics]
-    counts = counts_in(profile)
+    counts, accounts = counts_in(profile), Accounts(profile)
+    has_updates = any(row.optimizer for row in profile)
+
+    def updates(row: Row) -> list[Any]:
+        medians = [each and each.median for each in (row.optimizer, row._optimizer_self)]
+        return [*medians, is_estimate(row.optimizer)] * has_updates
+
+    def costs(row: Row) -> list[Any]:
+        if not profile._costs:
+            return []
+        account = accounts.of([row], own=False)
+        is_whole = account.works and not account.uncounted
+        moved, bound = (account.bytes, account.bound) if is_whole else (None, None)
+        work = [row.forward_flops, row.backward_flops, moved, row.efficiency, account.lost, bound]
+        memory = account.memory
+        return [*work, row.param_bytes, memory.gradients, memory.optimizer, row.saved_bytes]
 
     def cells(row: Row) -> list[Any]:
         times = [(timing := getattr(row, name)) and getattr(timing, each) for name, each in seconds]
@@ -43,7 +63,8 @@ def sheet_of(profile: Profile) -> Sheet:
 
     headings = [*_FACTS, "steps", *(f"{name}_{each}_s" for name, each in seconds), "note", *counts]
     headings += ["estimated", "fused_with"] * profile.fused
-    return Sheet(headings, list(map(cells, profile.layers)))
+    headings += _UPDATES * has_updates + (*_COSTS, *_MEMORY) * bool(profile._costs)
+    return Sheet(headings, [[*cells(row), *updates(row), *costs(row)] for row in profile.layers])
 
 
 def _inert(cell: Any) -> Any:

@@ -8,6 +8,7 @@ from rich.console import Console, ConsoleOptions, RenderableType
 from rich.text import Text
 
 from layerclock._export.tables import prose, run_prose, straggler
+from layerclock._export.tables.cost_tables import CostTables
 from layerclock._export.tables.grid import layout
 from layerclock._export.tables.lines import View, layer_lines, rest_lines, unowned_lines
 from layerclock._export.tables.printing import Printable
@@ -63,12 +64,15 @@ class Table(Printable):
             yield plain(between_steps)
         for note in prose.warnings(profile):
             yield plain(f"Note: {note}", "yellow")
+        costs = CostTables(profile, profile._costs, self._view) if profile._costs else None
+        yield from costs.render(unit_name, unit) if costs else ()
         if findings := run_prose.findings(profile):
             yield Text()
             yield from map(plain, findings)
         if slowest := verdict(profile):
             yield Text()
             yield plain(slowest, "bold")
+        yield from map(plain, costs.findings() if costs else ())
         if len(profile.replicas) > 1:
             yield Text()
             yield from straggler.describe(profile)
