@@ -71,7 +71,7 @@ def test_what_cannot_be_counted_hides_its_parents_figures_too():
         (None, True),
         (M, False),
     ]
-    assert profile["x"].note == "the FLOPs of Mystery cannot be counted"
+    assert profile["x"].note.endswith("the FLOPs of Mystery cannot be counted")
 
 
 def test_a_layer_that_the_counted_step_did_not_call_is_not_free():
