@@ -47,6 +47,10 @@ class Account(NamedTuple):
         return sum(each.ops for each in self.works)
 
     @property
+    def held(self) -> int:
+        return self.memory.total
+
+    @property
     def efficiency(self) -> float | None:
         return efficiency(self.works, self.seconds)
 

@@ -79,7 +79,8 @@ def _chart(
     )
     yield from (f'<path d="M{across.percent(x):.2f} 0V100"/>' for x in across.ticks())
     yield from (f'<path d="M0 {up.percent(y):.2f}H100"/>' for y in up.ticks())
-    yield f'<polyline class="cache" points="{roof(cache)}"/><polyline points="{roof(memory)}"/></svg>'
+    yield f'<polyline class="cache" points="{roof(cache)}"/>'
+    yield f'<polyline points="{roof(memory)}"/></svg>'
     for x in across.ticks():
         yield f'<span class="x" style="left:{across.percent(x):.2f}%">{scaled(x)}</span>'
     for y in up.ticks():

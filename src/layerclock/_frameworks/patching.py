@@ -55,7 +55,10 @@ def wrap(original: Function, hook: Function, patch: Patch | None = None) -> Func
     as for the framework's own function.
     """
 
-    @functools.wraps(original, updated=["__dict__"] if inspect.isfunction(original) else [])
+    # A method of nanobind has None for some of these.
+    names = [x for x in functools.WRAPPER_ASSIGNMENTS if getattr(original, x, None) is not None]
+
+    @functools.wraps(original, names, updated=["__dict__"] if inspect.isfunction(original) else [])
     def hooked(*args: Any, **kwargs: Any) -> Any:
         if patch and patch.is_buried:
             return original(*args, **kwargs)

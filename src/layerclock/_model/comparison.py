@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from layerclock._errors import UnknownNameError, suggest
 from layerclock._model.display import Displayable
@@ -41,6 +41,20 @@ class Change:
     @property
     def within_noise(self) -> bool:
         return self.verdict == "noise"
+
+
+class CostFigures(NamedTuple):
+    """Of one step. None is not known."""
+
+    flops: int | None
+    efficiency: float | None
+    memory: int
+
+
+class CostChange(NamedTuple):
+    name: str
+    before: CostFigures
+    after: CostFigures
 
 
 @dataclass(frozen=True, repr=False, eq=False)

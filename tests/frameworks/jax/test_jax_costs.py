@@ -10,7 +10,7 @@ from flax import linen, nnx
 from jax_models import TRAININGS, X
 
 import layerclock
-from layerclock._frameworks.jax import accounting, counting, marked_copy
+from layerclock._frameworks.jax import accounting, counting
 from layerclock._frameworks.jax.dataflow import Dataflow
 
 PRODUCT, WEIGHT = 2 * 8 * 4 * 4, 4 * 4 * 4
@@ -204,16 +204,15 @@ def test_a_fault_in_counting_costs_no_timing(monkeypatch, complaints):
     assert "could not be counted" in complaints.pop()
 
 
-def test_running_out_of_memory_names_the_largest_holders(monkeypatch):
-    model, step = layerclock.instrument(Pair(Layer(), Layer()), costs=True), jax.jit(gradient)
-    step(model)
-    error = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
+@pytest.mark.parametrize(
+    "wait", [float, jax.block_until_ready, lambda x: jax.block_until_ready([x, x])]
+)
+def test_running_out_of_memory_names_the_largest_holders(wait):
+    def huge(x, weight):
+        return jnp.sort(x[0, 0] + jax.lax.iota("float32", 2**47).reshape(-1, 2**20))[5, 5] * weight
 
-    def run(*_):
-        raise error
-
-    monkeypatch.setattr(marked_copy.MarkedCopy, "run", run)
-    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
-        step(model)
-    assert caught.value is error
-    assert "second: 64 B weights" in "".join(error.__notes__)
+    model = layerclock.instrument(Pair(Layer(), Layer(huge)), costs=True)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Out of memory") as caught:
+        wait(jax.jit(lambda model: model(X).sum())(model))
+    assert "layerclock" not in str(caught.value)
+    assert "second: 64 B weights" in "".join(caught.value.__notes__)

@@ -26,7 +26,9 @@ def describe(changes: Sequence[CostChange]) -> Iterator[RenderableType]:
     more = f" {counted(hidden, 'line')} not shown." * (hidden > 0)
     yield Text()
     yield grid
-    yield plain(f"These are a step's, and the step's efficiency is its share of the peak.{more}", "dim")
+    yield plain(
+        f"These are a step's, and the step's efficiency is its share of the peak.{more}", "dim"
+    )
 
 
 def _cell(shown: Callable[[Any], str], *values: float | None) -> Text:

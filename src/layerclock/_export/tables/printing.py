@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table as Grid
 
 _NARROWEST, _WIDEST, _NOTEBOOK_WIDTH = 60, 120, 110
-_ASCII = str.maketrans("├└│─█▏▎▍▌▋▊▉±×µ…", "|`|-#   ####~xu~")
+_ASCII = str.maketrans("├└│─█▏▎▍▌▋▊▉±×µ…→", "|`|-#   ####~xu~>")
 _HTML = '<pre style="font-family:monospace;line-height:1.25;overflow-x:auto">{code}</pre>'
 
 

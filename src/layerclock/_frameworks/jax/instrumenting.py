@@ -43,6 +43,8 @@ def hook_programs() -> None:
 
 def install_hooks(session: JaxSession, model: Any) -> None:
     hook_programs()
+    if session.selection.costs:
+        sessions.install(programs.note_late_errors)
     for library in libraries.on("jax"):
         sessions.install(keras_hooks.install, library)
     if session.outline is None:

@@ -11,9 +11,10 @@ from types import FrameType
 from typing import Any
 
 import jax
-from jax._src import compiler, config, core, pjit, source_info_util
+from jax._src import array, compiler, config, core, pjit, source_info_util
 from jax._src.interpreters import ad, batching, partial_eval
 from jax._src.lax.lax import optimization_barrier_p
+from jax._src.lib import xla_client
 
 from layerclock._frameworks.patching import Function, patch
 
@@ -156,6 +157,13 @@ def hook_jitted_calls(undo: ExitStack, hook: Callable[[Any, Function], Any]) -> 
         return outputs, results, traced.out_tree, operands, jaxpr, None, None, []
 
     patch(undo, pjit, "_run_python_pjit", call)
+
+
+def hook_waits(undo: ExitStack, hook: Function) -> None:
+    """For the calls that wait for an array, and so raise what went wrong in making it."""
+    for name in ("block_until_ready", "_single_device_array_to_np_array_did_copy"):
+        patch(undo, array.ArrayImpl, name, hook)
+    patch(undo, xla_client, "batched_block_until_ready", hook)
 
 
 def parameters_of(traced: jax.stages.Traced) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from layerclock._frameworks.jax.contexts import Context
 from layerclock._frameworks.jax.marked_copy import HidesLayers, MarkedCopy
 from layerclock._frameworks.jax.session import JaxSession, sessions
 from layerclock._frameworks.jax.tracker import JaxTracker, thread
+from layerclock._frameworks.patching import Function
 from layerclock._model.records import Mode
 from layerclock._runtime import sampling
 from layerclock._runtime.registry import guarded
@@ -31,6 +32,20 @@ _programs: weakref.WeakKeyDictionary[Any, Program | None] = weakref.WeakKeyDicti
 def install(undo: ExitStack) -> None:
     private_jax.hook_jitted_calls(undo, call)
     undo.callback(_programs.clear)
+
+
+def note_late_errors(undo: ExitStack) -> None:
+    """Dispatch is asynchronous, so a step may run out of memory after its call has returned."""
+
+    def wait(original: Function, /, *args: Any) -> Any:
+        try:
+            return original(*args)
+        except Exception as error:
+            for session in (each for each in list(sessions.values()) if each.counts.all()):
+                out_of_memory.add_note(error, session, running=None)
+            raise
+
+    private_jax.hook_waits(undo, wait)
 
 
 def call(parameters: dict[str, Any], run: Run) -> Any:
