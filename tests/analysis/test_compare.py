@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
-from made_up import Script
+from made_up import Script, profile_of
 from noisy_runs import COSTS, QUIET, on, run, slowed
 
 import layerclock
@@ -227,3 +227,14 @@ def test_compare_wants_profiles():
         layerclock.compare(run(), object())
     with pytest.raises(ValueError, match="empty list"):
         layerclock.compare([], run())
+
+
+def test_a_hundredfold_wait_for_data_is_never_called_noise():
+    def with_data(wait):
+        return profile_of({"data": wait, "forward a": 80, "other": 20})
+
+    assert layerclock.compare(with_data(0.1), with_data(10)).phases["data"].verdict == "slower"
+    assert layerclock.compare(with_data(5), with_data(11)).phases["data"].within_noise
+    slight = layerclock.compare(with_data(0.005), with_data(0.5))
+    assert "data 5 µs 500 µs +9900% too small to count" in words(slight)
+    assert not slight.regressions()

@@ -99,10 +99,10 @@ def test_four_hundred_layers_stay_readable_and_names_whole():
     name = "a_very_long_name_of_a_feed_forward_layer_number"
     paths = [path for b in range(40) for path in (f"s{b}", *(f"s{b}/{name}_{i}" for i in range(9)))]
     profile = profile_of({f"forward {p}": 1 for p in paths} | {f"backward {paths[123]}": 500})
-    text = str(profile)
-    assert "20 slowest of 400 layers" in " ".join(text.split())
-    assert "380 other layers" in text
-    assert paths[123] in "".join(line[0] for line in body(profile)[:3])
+    assert "See all 400 layers" in " ".join(str(profile).split())
+    assert "380 other layers" in str(profile.table(top=20))
+    assert paths[123] in "".join(line[0] for line in body(profile.table(top=20))[:3])
+    assert paths[123] in sentence(profile)
     for table in (profile, profile.table(), profile.table(by_type=True)):
         assert max(map(cell_len, str(table).splitlines())) <= 80
     assert str(profile.table()).count("±") == 400
@@ -155,3 +155,13 @@ def test_an_ascii_pipe(monkeypatch):
     print(profile_of(SMALL | {"forward 層": 1}), flush=True)
     assert b"`" in stdout.buffer.getvalue()
     assert rb"\u5c64" in stdout.buffer.getvalue()
+
+
+@pytest.mark.parametrize(("gap", "name"), [(3, "the forward pass of a"), (30, "the time between")])
+def test_short_gaps_are_not_the_verdict_of_a_short_run(gap, name):
+    costs = {f"forward {each}": 2 for each in "abcdefgh"}
+    script = Script("abcdefgh").step(costs | {"other": 1500}, warm_up=True)
+    for _ in range(6):
+        script.wait(gap)
+        script.step(costs)
+    assert f"Slowest: {name}" in sentence(script.profile())

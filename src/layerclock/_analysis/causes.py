@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from layerclock._analysis.groups import Group, added
 from layerclock._model.profile import Profile, Row, Timing
 from layerclock._model.records import PASSES, Phase
 from layerclock._model.run import OUTSIDE_STEP, Part, Run, Stalled
@@ -11,10 +14,13 @@ from layerclock._model.run import OUTSIDE_STEP, Part, Run, Stalled
 _OUTSIDE: tuple[Part, ...] = ("compiling", "validation", "callbacks", "gc", "between")
 _MOST_ONE_OFF_COMPILATIONS = 2  # the second is for an epoch's last, smaller batch
 _UNTIMED_SLACK = 1.5
+_BY_CHANCE: tuple[Part, ...] = ("gc", "between")
+_LEAST_BY_CHANCE = 0.05  # of the run
+_MOST_OF_IT, _NEARLY_ALL = 2 / 3, 0.8
 
 
 class Cause(NamedTuple):
-    """A row's own pass, a phase outside the rows, or a part of the run outside its timed steps."""
+    """A row's own pass, a group, a phase outside the rows, or a part of the run outside steps."""
 
     seconds: float  # over the run. With `every`, what lies in a step is scaled up to all steps.
     phase: Phase | None = None
@@ -23,16 +29,18 @@ class Cause(NamedTuple):
     part: Part | None = None
     stalled: Stalled | None = None  # if stalls make up most of it
     is_one_off: bool = False  # a longer run would not pay it again
+    group: Group | None = None
+    is_own: bool = False  # the group without the layers in it
 
 
 class Ranking(NamedTuple):
     first: Cause | None  # of those that grow with the run
-    layer: Cause | None  # the slowest pass of a row
+    layer: Cause | None  # the slowest pass of a row, or the slowest part of repeated blocks
     one_off: Cause | None  # if that took longer still
 
 
-def rank(profile: Profile) -> Ranking:
-    """A phase or a part comes first only if it outweighs both passes of every row together."""
+def rank(profile: Profile, groups: Sequence[Group]) -> Ranking:
+    """A phase or a part comes first only if it outweighs both passes of every layer or group."""
     run = profile._run
     stalled = {(each.path, each.phase): each for each in run.stalled} if run else {}
     scale, unexplained = _scale(profile)
@@ -45,28 +53,69 @@ def rank(profile: Profile) -> Ranking:
             seconds, phase, row, timing, stalled=stalls if 2 * stalling > seconds else None
         )
 
-    rows = [
-        [
-            in_step(row.path, each, timing, row)
-            for each, timing in zip(PASSES, (row.forward_self, row.backward_self), strict=True)
-            if timing
-        ]
-        for row in profile.layers
-    ]
+    def passes_of(row: Row) -> list[Cause]:
+        timings = zip(PASSES, (row.forward_self, row.backward_self), strict=True)
+        return [in_step(row.path, each, timing, row) for each, timing in timings if timing]
+
+    def causes_in(group: Group, is_own: bool) -> list[Cause]:
+        """One for the group, or else the passes of a row that makes up most of it."""
+        rows = [passes_of(row) for x in ([group] if is_own else group.walk()) for row in x.rows]
+        seconds, slowest = sum(map(_seconds, rows)), max(rows, key=_seconds)
+        if _seconds(slowest) >= _MOST_OF_IT * seconds:
+            return slowest
+        suffix = "_self" * is_own
+        timing = added(group.rows, f"_both{suffix}", profile)
+        passes = filter(None, (added(group.rows, each + suffix, profile) for each in PASSES))
+        if timing:  # the table's total is the sum of the passes' medians
+            timing = replace(timing, median=sum(each.median for each in passes))
+        return [Cause(seconds, timing=timing, group=group, is_own=is_own)]
+
+    layers = [causes_in(*each) for each in _nameable(x for x in groups if not x.parent)]
     others = [in_step(name, name, t) for name, t in profile._outside.items() if name]  # type: ignore[arg-type]
     others += _parts(run, profile) if run else _callbacks(profile)
     others += [Cause(unexplained, part="untimed")] if unexplained else []
 
-    layer = _largest([each for row in rows for each in row])
-    first = _largest([each for each in others if not each.is_one_off])
-    if first is None or first.seconds <= max(
-        (sum(x.seconds for x in row) for row in rows), default=0
-    ):
+    layer = _largest([cause for each in layers for cause in each])
+    first = _largest([each for each in others if not (each.is_one_off or _is_minor(each, run))])
+    if first is None or first.seconds <= max(map(_seconds, layers), default=0):
         first = layer or first
     one_off = _largest([each for each in others if each.is_one_off])
     return Ranking(
         first, layer, one_off if first and one_off and one_off.seconds > first.seconds else None
     )
+
+
+def _nameable(groups: Iterable[Group]) -> Iterator[tuple[Group, bool]]:
+    """What a verdict may name, and whether without the layers in it. These do not overlap.
+
+    That the blocks take most of the time is no news, and each layer of theirs takes little. What
+    tells is the part of a block, such as its MLP.
+    """
+    for group in groups:
+        weight, parent = group.weight(), group.parent
+        is_part = (
+            parent
+            and group.children
+            and group.count > 1
+            and weight < _NEARLY_ALL * parent.weight()
+            and not any(each.is_series for each in group.walk())
+            and all(each.weight() < _MOST_OF_IT * weight for each in group.children)
+        )
+        yield group, not is_part
+        if not is_part:
+            yield from _nameable(group.children)
+
+
+def _is_minor(cause: Cause, run: Run | None) -> bool:
+    """Where compiling is most of a short run, a few chance delays outweigh any one layer."""
+    if not run or cause.part not in _BY_CHANCE:
+        return False
+    steps = run.spent("steady").seconds + run.spent("untimed").seconds
+    return cause.seconds < min(_LEAST_BY_CHANCE * run.seconds, steps)
+
+
+def _seconds(causes: Iterable[Cause]) -> float:
+    return sum(each.seconds for each in causes)
 
 
 def _largest(causes: list[Cause]) -> Cause | None:

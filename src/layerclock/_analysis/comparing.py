@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from layerclock._analysis import conditions
+from layerclock._analysis import conditions, groups
 from layerclock._analysis.comparing_runs import Measured, compare_parts
 from layerclock._analysis.judging import Judge, explained
 from layerclock._analysis.noise import Estimate, median_of, pooled
@@ -23,6 +23,7 @@ _LEAST_SECONDS = 100e-6
 _LEAST_RATIO_WITHOUT_EVIDENCE = 1.2
 _SCATTER = 4  # times the typical difference between the rows' changes
 _MOST_SCATTER = 1.4
+_MOST_UNSTEADY = 9  # times its own length, by which Python's time may grow
 _TIME_SLICE = 0.006  # a busy machine may take the core away in the same part of every step
 _SAME_BATCH_SIZE = 1.05  # an epoch's last batch lowers the mean
 
@@ -48,7 +49,16 @@ class _Side:
         return self._pooled([run._outside.get(phase) for run in self.runs])
 
     def row(self, row: Row, column: str) -> Estimate | None:
-        return self._pooled([getattr(rows.get(row.path), column, None) for rows in self._rows])
+        return self.rows([row], column)
+
+    def rows(self, rows: Sequence[Row], column: str) -> Estimate | None:
+        """Added up."""
+        return self._pooled(
+            [
+                groups.added((own[x.path] for x in rows if x.path in own), column, run)
+                for run, own in zip(self.runs, self._rows, strict=True)
+            ]
+        )
 
     def measured(self) -> list[Measured]:
         """Empty if a run was saved without its wall time."""
@@ -90,9 +100,18 @@ def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comp
     dispatch = min(each.value if (each := side.phase("other")) else 0.0 for side in (before, after))
     in_python = partial(in_step, floor=max(floor, dispatch))
 
-    layers = tuple(_layer(before, after, pair, in_step) for pair in pairs)
+    def phase_change(phase: str, old: Estimate | None, new: Estimate | None) -> Change:
+        if phase == "data" and old and new:  # that unsteadiness does not make it ten times as long
+            unsteady = min(dispatch, _MOST_UNSTEADY * min(old.value, new.value))
+            return in_step(phase, old, new, floor=max(floor, unsteady))
+        return (in_python if phase in ("data", "other") else in_step)(phase, old, new)
+
+    layers = tuple(_layers(pair[1].path, before, after, [pair], in_step) for pair in pairs)
+    repeats = tuple(
+        _layers(label, before, after, alike, in_step) for label, alike in _repeats(after, pairs)
+    )
     phases: dict[str, Change] = {
-        phase: (in_python if phase in ("data", "other") else in_step)(phase, *times)
+        phase: phase_change(phase, *times)
         for phase in PHASES
         if any(times := (before.phase(phase), after.phase(phase)))
     }
@@ -101,7 +120,7 @@ def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comp
     removed = [row for row in before.first.layers if row.path not in old_paths]
 
     # A part that has truly changed moves the step, if by less than the step's own noise.
-    real = [*layers, *phases.values()]
+    real = [*layers, *repeats, *phases.values()]
     real += [in_step("", None, after.row(row, "_both")) for row in added]
     real += [in_step("", before.row(row, "_both"), None) for row in removed]
     step = explained(in_python("step", before.step, after.step, ratio=least), real)
@@ -123,6 +142,7 @@ def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comp
         parts=compare_parts(*measured, judge, least, max(floor, dispatch))
         if all(measured) and is_alike
         else {},
+        _groups=repeats,
         _is_conclusive=judge.is_conclusive,
         _per_sample=per_sample,
         _steps_are_alike=is_alike,
@@ -134,19 +154,33 @@ def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comp
     )
 
 
-def _layer(
-    before: _Side, after: _Side, pair: tuple[Row, Row], change: Callable[..., Change]
+def _layers(
+    name: str,
+    before: _Side,
+    after: _Side,
+    pairs: Sequence[tuple[Row, Row]],
+    change: Callable[..., Change],
 ) -> Change:
-    old, new = pair
+    """That of one layer, or of several together."""
+    old, new = zip(*pairs, strict=True)
     forward, backward = (
-        change(new.path, *times)
-        if any(times := (before.row(old, each), after.row(new, each)))
-        else None
-        for each in PASSES
+        change(name, *times) if any(times := (before.rows(old, x), after.rows(new, x))) else None
+        for x in PASSES
     )
-    whole = change(new.path, before.row(old, "_both"), after.row(new, "_both"))
+    whole = change(name, before.rows(old, "_both"), after.rows(new, "_both"))
     whole = explained(whole, [forward, backward])
-    return replace(whole, forward=forward, backward=backward, _depth=new.depth)
+    paths = tuple(row.path for row in new)
+    return replace(whole, forward=forward, backward=backward, _depth=new[0].depth, _paths=paths)
+
+
+def _repeats(
+    after: _Side, pairs: Sequence[tuple[Row, Row]]
+) -> Iterator[tuple[str, list[tuple[Row, Row]]]]:
+    """The groups of a large model, each with those of its rows that both sides have."""
+    paired = {new.path: (old, new) for old, new in pairs}
+    for group in groups.groups_of(after.first) if groups.is_large(after.first) else ():
+        if alike := [paired[row.path] for row in group.rows if row.path in paired]:
+            yield (group.label if len(alike) > 1 else alike[0][1].path), alike
 
 
 def _unjudged(change: Change) -> Change:

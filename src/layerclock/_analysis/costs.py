@@ -40,6 +40,11 @@ def share(weight: float, profile: Profile) -> float:
     return weight / (profile.step.total or 1)
 
 
+def p99(timing: Timing) -> float:
+    """By the same rule as `Timing.p95`. It needs two samples."""
+    return statistics.quantiles(timing.samples, n=100, method="inclusive")[-1]
+
+
 def half_iqr(timing: Timing | None) -> float | None:
     """Half the interquartile range, in seconds."""
     if timing is None or len(timing.samples) < 4:

@@ -103,7 +103,8 @@ def _tell_apart(groups: Sequence[Group]) -> None:
         types = Counter(each.type for each in same)
         for number, each in enumerate(same, 1):
             tag = f" ({each.type})" if types[each.type] == 1 else f" #{number}"
-            each.label, each.name = each.label + tag, each.name + tag
+            each.label += tag
+            each.name += "" if each.children else tag  # a tree shows what a block holds
 
 
 def added(rows: Iterable[Row], column: str, profile: Profile) -> Timing | None:

@@ -46,9 +46,8 @@ class Judge:
         is_undecided = verdict == "noise" and (
             is_above(after, before, even) or is_above(before, after, even)
         )
-        return Change(
-            name, old and old.value, new and new.value, verdict, _is_undecided=is_undecided
-        )
+        change = Change(name, old and old.value, new and new.value, verdict)
+        return replace(change, _is_undecided=is_undecided, _is_slight=abs(change._seconds) < floor)
 
 
 def explained(whole: Change, parts: Sequence[Change | None]) -> Change:

@@ -34,7 +34,7 @@ class _Sibling(NamedTuple):
 def _parsed(name: str) -> _Name:
     """Keras's `dense` is the first of `dense_1` and `dense_2`, so every name ends in a number."""
     parts = _NUMBER.split(name)
-    if not name[-1:].isdecimal():
+    if parts[-1] or not name[-1:].isdecimal():
         parts[-1:] = [f"{parts[-1]}_", "", ""]
     return _Name(tuple(parts[::2]), tuple(parts[1::2]))
 

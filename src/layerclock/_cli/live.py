@@ -11,6 +11,7 @@ from contextlib import suppress
 from rich.console import Console, Group
 from rich.live import Live
 
+from layerclock._analysis.groups import is_large
 from layerclock._errors import LayerclockError
 from layerclock._export import rank_files, saving
 from layerclock._export.loading import load
@@ -83,5 +84,5 @@ def _fitted(profile: Profile, console: Console) -> Table:
     table, top = Table(profile, None), min(len(profile.layers), console.height)
     while top > 1 and (excess := len(console.render_lines(table)) + 1 - console.height) > 0:
         top = max(top - excess, 1)
-        table = Table(profile, View(top=top))
+        table = Table(profile, View(top=top, group=is_large(profile)))
     return table

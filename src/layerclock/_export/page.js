@@ -1,21 +1,27 @@
 "use strict";
 
-const table = document.getElementById("layers");
 const filter = document.getElementById("filter");
-const headings = [...table.tHead.querySelectorAll("th")];
+const trees = [...document.querySelectorAll("table")].map(treeOf);
 
 // The rows come parents first.
-const root = { children: [] };
-const ancestors = [root];
-for (const row of table.tBodies[0].rows) {
-  const node = { row, toggle: row.querySelector("[aria-expanded]"), children: [] };
-  ancestors.length = Number(row.dataset.level) + 1;
-  ancestors.at(-1).children.push(node);
-  ancestors.push(node);
-  node.toggle?.addEventListener("click", () => {
-    node.toggle.setAttribute("aria-expanded", !isOpen(node));
-    show();
-  });
+function treeOf(table) {
+  const root = { children: [] };
+  const ancestors = [root];
+  for (const row of table.tBodies[0].rows) {
+    const node = { row, toggle: row.querySelector("[aria-expanded]"), children: [] };
+    ancestors.length = Number(row.dataset.level) + 1;
+    ancestors.at(-1).children.push(node);
+    ancestors.push(node);
+    node.toggle?.addEventListener("click", () => {
+      node.toggle.setAttribute("aria-expanded", !isOpen(node));
+      show(root);
+    });
+  }
+  const headings = [...table.tHead.querySelectorAll("th")];
+  for (const heading of headings) {
+    heading.addEventListener("click", () => sortBy(heading, headings, root));
+  }
+  return root;
 }
 
 function isOpen(node) {
@@ -23,12 +29,12 @@ function isOpen(node) {
 }
 
 // Shows the rows that match, with their parents. Returns whether there are any.
-function show(parent = root, visible = true) {
+function show(parent, visible = true) {
   const wanted = filter.value.trim().toLowerCase();
   let any = false;
   for (const node of parent.children) {
     const below = show(node, visible && (wanted !== "" || !node.toggle || isOpen(node)));
-    const words = `${node.row.dataset.path} ${node.row.cells[1].textContent}`.toLowerCase();
+    const words = `${node.row.dataset.path} ${node.row.dataset.words}`.toLowerCase();
     const matches = below || words.includes(wanted);
     node.row.hidden = !(visible && matches);
     any ||= matches;
@@ -39,32 +45,28 @@ function show(parent = root, visible = true) {
 // Sorts siblings, so that the tree stays a tree. With no order, as they ran.
 function arrange(parent, order) {
   for (const node of order ? [...parent.children].sort(order) : parent.children) {
-    table.tBodies[0].append(node.row);
+    node.row.parentElement.append(node.row);
     arrange(node, order);
   }
 }
 
-function ascending(column) {
-  return (...nodes) => {
-    const [a, b] = nodes.map((node) => node.row.cells[column]);
-    if ("value" in a.dataset) return a.dataset.value - b.dataset.value;
+function sortBy(heading, headings, root) {
+  const isText = heading.classList.contains("text");
+  const turns = isText ? ["ascending", "descending"] : ["descending", "ascending"];
+  const next = turns[turns.indexOf(heading.getAttribute("aria-sort")) + 1];
+  for (const each of headings) each.removeAttribute("aria-sort");
+  if (next) heading.setAttribute("aria-sort", next);
+  const up = (...nodes) => {
+    const [a, b] = nodes.map((node) => node.row.cells[heading.cellIndex]);
+    if (!isText) return a.dataset.value - b.dataset.value;
     return a.textContent.localeCompare(b.textContent, undefined, { numeric: true });
   };
+  arrange(root, { ascending: up, descending: (a, b) => up(b, a) }[next]);
 }
 
-headings.forEach((heading, column) => {
-  const turns = column < 3 ? ["ascending", "descending"] : ["descending", "ascending"];
-  heading.addEventListener("click", () => {
-    const next = turns[turns.indexOf(heading.getAttribute("aria-sort")) + 1];
-    for (const each of headings) each.removeAttribute("aria-sort");
-    if (next) heading.setAttribute("aria-sort", next);
-    const up = ascending(column);
-    arrange(root, { ascending: up, descending: (a, b) => up(b, a) }[next]);
-  });
-});
-
-filter.addEventListener("input", () => show());
-show();
+const showAll = () => trees.forEach((root) => show(root));
+filter.addEventListener("input", showAll);
+showAll();
 
 document.getElementById("zoom")?.addEventListener("input", (event) => {
   const timeline = document.getElementById("timeline");

@@ -7,18 +7,15 @@ import hashlib
 from collections.abc import Iterator
 from importlib import resources
 
-from layerclock._analysis.costs import Cost, children_of, share
+from layerclock._analysis.costs import Cost, share
 from layerclock._analysis.groups import groups_of
-from layerclock._export import page_run
-from layerclock._export.tables import prose, straggler
-from layerclock._export.tables.lines import Cell, Line, cells_of, line_of, multiples
+from layerclock._export import page_layers, page_run
+from layerclock._export.tables import group_prose, prose, straggler
 from layerclock._export.tables.verdict import verdict
-from layerclock._export.text import ESTIMATE, dimensions, duration, html_text, percent, unit_for
+from layerclock._export.text import ESTIMATE, duration, html_text, percent
 from layerclock._export.trace import extent, steps_of
-from layerclock._model.profile import Profile, Row
-from layerclock._model.records import PASSES
+from layerclock._model.profile import Profile
 
-_OPEN_ROWS = 80  # a tree with more starts folded
 _LEVEL_PIXELS = 24
 
 
@@ -32,7 +29,7 @@ def to_html(profile: Profile) -> str:
     title, steps = prose.header(profile)
     sections = [
         x
-        for part in (_summary, page_run.section, _phases, _timeline, _layers)
+        for part in (_summary, page_run.section, _phases, _timeline, page_layers.section)
         for x in part(profile)
     ]
     return "\n".join(
@@ -52,11 +49,14 @@ def to_html(profile: Profile) -> str:
 
 
 def _summary(profile: Profile) -> Iterator[str]:
-    several = len(profile.replicas) > 1
-    for sentence in (verdict(profile), straggler.verdict(profile) if several else None):
+    groups, several = groups_of(profile), len(profile.replicas) > 1
+    for sentence in (
+        verdict(profile, groups),
+        straggler.verdict(profile) if several else None,
+    ):
         if sentence:
             yield f'<p class="verdict">{html_text(sentence)}</p>'
-    for note in prose.warnings(profile):
+    for note in (*group_prose.out_of_line(groups, profile), *prose.warnings(profile)):
         yield f'<p class="warning">{html_text(note)}</p>'
 
 
@@ -118,65 +118,3 @@ def _timeline(profile: Profile) -> Iterator[str]:
     )
     yield from (span for _, span in spans)
     yield "</div></div></section>"
-
-
-def _layers(profile: Profile) -> Iterator[str]:
-    unit_name, unit = unit_for(profile.step.median)
-    children = children_of(profile.layers)
-    lines = {x.label: line_of(x, multiples(x, False), profile) for x in groups_of(profile, False)}
-    figures = cells_of(list(lines.values()), profile, unit)
-    cells = dict(zip(lines, zip(*figures.values(), strict=True), strict=True))
-    longest = max((line.weight() for line in lines.values()), default=0) or 1
-    folded = len(profile.layers) > _OPEN_ROWS
-
-    def below(parent: str, level: int) -> Iterator[str]:
-        for row in children[parent]:
-            line = lines[row.path]
-            state = f' aria-expanded="{str(not folded).lower()}"' if children[row.path] else ""
-            yield (
-                f'<tr data-level="{level}" data-path="{html_text(row.path)}">'
-                f'<th scope="row" style="--level:{level}" title="{html_text(row.path)}">'
-                f"{_name(row, parent, line, state)}</th>"
-                f"{_facts(row)}{''.join(map(_number, cells[row.path]))}{_bars(line, longest)}</tr>"
-            )
-            yield from below(row.path, level + 1)
-
-    columns = ["Type", "Output", "Params", *figures]
-    yield (
-        f"<section><h2>Layers <small>{len(profile.layers):,}</small>"
-        '<label><input id="filter" type="search" placeholder="Filter" aria-label="Filter"></label>'
-        '</h2><div class="scroll"><table id="layers"><thead><tr>'
-    )
-    yield from (f'<th scope="col"><button>{name}</button></th>' for name in ("Layer", *columns))
-    yield "<td></td></tr></thead><tbody>"
-    yield from below("", 0)
-    legend = f"Times are medians in {unit_name} a step, and a parent includes its children."
-    remarks = [prose.clocks(profile), prose.estimates(profile), "Click a heading to sort."]
-    legend = " ".join([legend, *filter(None, remarks)])
-    yield f'</tbody></table></div><p class="aside">{html_text(legend)}</p></section>'
-
-
-def _name(row: Row, parent: str, line: Line, state: str) -> str:
-    name = f"<bdi>{html_text(row.path.removeprefix(f'{parent}/') + line.label)}</bdi>"
-    remarks = "; ".join(filter(None, [prose.fused_with(row), row.note]))
-    note = f"<small>{html_text(remarks)}</small>" if remarks else ""
-    return f"<button{state}>{name}</button>{note}" if state else name + note
-
-
-def _facts(row: Row) -> str:
-    shape = row.output_shape
-    several = shape and any(isinstance(each, tuple) for each in shape)
-    output = "" if shape is None else f"{len(shape)} outputs" if several else dimensions(shape)  # type: ignore[arg-type]
-    words = (f'<td class="word">{html_text(each)}</td>' for each in (row.type, output))
-    return "".join(words) + _number(Cell(row.params, f"{row.params:,}" if row.params else ""))
-
-
-def _number(cell: Cell) -> str:
-    return (
-        f'<td data-value="{-1 if cell.value is None else cell.value}">{html_text(cell.text)}</td>'
-    )
-
-
-def _bars(line: Line, longest: float) -> str:
-    bars = (f'<i class="{p}" style="width:{line.weight(p) / longest:.2%}"></i>' for p in PASSES)
-    return f'<td class="bars"><div>{"".join(bars)}</div></td>'

@@ -43,7 +43,7 @@ def _chart(chart: OverTime) -> Iterator[str]:
         return min(max((step - first) / (last - first or 1), 0), 1)
 
     yield (
-        f'<p class="axis">{chart.top:.3g} {chart.unit} a step</p><div id="over-time">'
+        f'<p class="axis">{float(f"{chart.top:.3g}"):,g} {chart.unit} a step</p><div id="over-time">'
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" preserveAspectRatio="none" role="img" '
         'aria-label="The mean time of each phase over the run">'
     )

@@ -28,6 +28,8 @@ class Change:
     backward: Change | None = None
     _depth: int = field(default=0, repr=False)
     _is_undecided: bool = field(default=False, repr=False)  # beyond noise, but for the machine
+    _is_slight: bool = field(default=False, repr=False)  # too little time to count, whatever else
+    _paths: tuple[str, ...] = field(default=(), repr=False)  # of the layers that it adds up
 
     @property
     def change(self) -> float | None:
@@ -60,6 +62,7 @@ class Comparison(Displayable):
     _runs: tuple[int, int] = (1, 1)
     _machine_differs: bool = False
     _hidden: float = 0.0  # the most that a worse machine before may hide of the step's change
+    _groups: tuple[Change, ...] = ()  # a large model's layers, with repeated blocks added up
 
     def regressions(self, above: float = 0.0) -> list[Change]:
         """All that is slower beyond noise, by more than this fraction."""
@@ -71,11 +74,15 @@ class Comparison(Displayable):
         return self._machine_differs and (undecided or self._hidden > fraction)
 
     def _above(self, fraction: float) -> list[Change]:
-        changes = (self.step, *self.phases.values(), *self.layers, *self.parts.values())
+        changes = (self.step, *self.phases.values(), *self._named, *self.parts.values())
         return [x for x in changes if x._seconds > 0 and (x.change is None or x.change > fraction)]
 
+    @property
+    def _named(self) -> list[Change]:
+        return [*self.layers, *(each for each in self._groups if len(each._paths) > 1)]
+
     def __getitem__(self, key: str) -> Change:
-        found = [each for each in self.layers if each.name == key]
+        found = [each for each in self._named if each.name == key]
         found = found or [each for each in self.layers if each.name.endswith(f"/{key}")]
         found = found or [each for each in self.layers if each.name.replace("/", ".") == key]
         if len(found) != 1:

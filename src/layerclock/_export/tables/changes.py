@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import accumulate
 
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.text import Text
@@ -17,8 +18,10 @@ from layerclock._model.run import OUTSIDE_STEP
 
 _MOST_LAYERS = 30
 _MOST_NAMES = 10
-_LEAST_PART = 0.01  # of the run
+_LEAST_PART = 0.01  # of the run, or of the step
 _NOTABLE = 0.1
+_STRIKING = 2  # times as long or as short
+_MOST_OF_IT = 2 / 3
 _PART_NAMES = {"steady": "steady steps"} | {str(part): name for part, name in OUTSIDE_STEP.items()}
 _UNDECIDED = (
     "Undecided: the machine was not the same, so a regression can be neither shown nor ruled out. "
@@ -37,18 +40,20 @@ class Changes(Printable):
 
     def __rich_console__(self, _: Console, __: ConsoleOptions) -> Iterator[RenderableType]:
         comparison = self._comparison
-        ranked = sorted(comparison.layers, key=lambda each: (each.within_noise, -_moved(each)))
-        shown = {each.name for each in ranked[:_MOST_LAYERS]}
+        listed = _layers(comparison)
+        ranked = sorted(listed, key=lambda each: (each.within_noise, -_moved(each)))
+        notable = [each for each in ranked if not _is_clutter(each, comparison)]
+        shown = {each.name for each in notable[:_MOST_LAYERS]}
         grid = new_grid([""], ("Before", "After", "Change"))
         grid.add_column(no_wrap=True)
-        layers = [each for each in comparison.layers if each.name in shown]
+        layers = [each for each in listed if each.name in shown]
         parts = _shown_parts(comparison)
         steps = (comparison.step, *comparison.phases.values(), None) * comparison._steps_are_alike
         for change in (*steps, *layers, *parts):
-            grid.add_row(*_cells(change, comparison._machine_differs) if change else ())
+            grid.add_row(*_cells(change, comparison) if change else ())
         yield grid
         yield plain(_legend(comparison), "dim")
-        if hidden := len(ranked) - len(shown):
+        if hidden := len(comparison.layers) - len({path for x in layers for path in x._paths}):
             yield plain(f"{counted(hidden, 'layer')} with smaller changes not shown.", "dim")
         for label, paths in (("Added", comparison.added), ("Removed", comparison.removed)):
             if paths:
@@ -57,6 +62,32 @@ class Changes(Printable):
             yield plain(f"Note: {warning}", "yellow")
         yield Text()
         yield plain(_verdict(comparison), "bold")
+
+
+def _layers(comparison: Comparison) -> list[Change]:
+    """For a large model its groups, each followed by any layers that did not change with it."""
+    layers, listed = {each.name: each for each in comparison.layers}, []
+    for group in comparison._groups:
+        listed.append(group)
+        real = [layers[path] for path in group._paths if not layers[path].within_noise]
+        if 2 * len(real) <= len(group._paths) and len(group._paths) > 1:
+            listed += (x for x in real if group.within_noise or _stands_out(x, group))
+    return listed or list(comparison.layers)
+
+
+def _is_clutter(change: Change, comparison: Comparison) -> bool:
+    """A large model has many layers that take next to no time."""
+    least = _LEAST_PART * (comparison.step.after or 0)
+    is_tiny = max(change.before or 0, change.after or 0) < least
+    return bool(comparison._groups) and change.within_noise and is_tiny
+
+
+def _stands_out(layer: Change, group: Change) -> bool:
+    return layer.verdict != group.verdict or _moved(layer) * len(group._paths) >= 2 * _moved(group)
+
+
+def _label(change: Change) -> str:
+    return change.name + f" ×{len(change._paths):,}" * (len(change._paths) > 1)
 
 
 def _named(part: Change) -> Change:
@@ -79,7 +110,7 @@ def _legend(comparison: Comparison) -> str:
     return f"Times are per {unit}: medians{means}.{runs}"
 
 
-def _cells(change: Change, machine_differs: bool) -> list[Text]:
+def _cells(change: Change, comparison: Comparison) -> list[Text]:
     times = ("-" if each is None else duration(each) for each in (change.before, change.after))
     passes = [
         name
@@ -88,9 +119,21 @@ def _cells(change: Change, machine_differs: bool) -> list[Text]:
     ]
     verdict = f"{change.verdict} {passes[0]}" if len(passes) == 1 else change.verdict
     if change.within_noise:
-        verdict = "undecided" if machine_differs and change._is_undecided else "within noise"
+        verdict = _why_not(change, comparison)
     fraction = "" if change.change is None else f"{change.change:+.0%}"
-    return [*map(plain, (change.name, *times, fraction)), plain(verdict, _STYLES[change.verdict])]
+    return [
+        *map(plain, (_label(change), *times, fraction)),
+        plain(verdict, _STYLES[change.verdict]),
+    ]
+
+
+def _why_not(change: Change, comparison: Comparison) -> str:
+    """Why it does not count. Nobody takes "within noise" from a time that has doubled."""
+    if comparison._machine_differs and change._is_undecided:
+        return "undecided"
+    if change.change is None or 1 / _STRIKING < 1 + change.change < _STRIKING:
+        return "within noise"
+    return "too small to count" if change._is_slight else "too noisy to tell"
 
 
 def _listed(paths: Sequence[str]) -> str:
@@ -130,12 +173,7 @@ def _on_the_run(comparison: Comparison) -> str | None:
 
 def _on_the_step(comparison: Comparison) -> str | None:
     step = comparison.step
-    real = [each for each in comparison.layers if not each.within_noise]
-    leaves = [  # parents come first
-        each
-        for each, after in zip_longest(real, real[1:])
-        if not (after and after._depth > each._depth and after.name.startswith(f"{each.name}/"))
-    ]
+    leaves = _innermost([each for each in _layers(comparison) if not each.within_noise])
     phases = [each for each in comparison.phases.values() if not each.within_noise]
     # A pass is named only if no layer accounts for it.
     parts = leaves + [each for each in phases if not (leaves and each.name in PASSES)]
@@ -149,5 +187,24 @@ def _on_the_step(comparison: Comparison) -> str | None:
     if largest := max(parts, key=_moved, default=None):
         by = duration(_moved(largest))
         among = " among what both have" if comparison.added or comparison.removed else ""
-        sentence += f" The largest change{among} is in {largest.name}: {by} {largest.verdict}."
+        sentence += f" The largest change{among} is in {_label(largest)}: {by} {largest.verdict}."
     return sentence.strip()
+
+
+def _innermost(changes: Sequence[Change]) -> list[Change]:
+    """Those with no change inside. A group yields only to what makes up most of its own."""
+    within = defaultdict[str, list[Change]](list)
+    for each in changes:
+        for path in accumulate(each._paths[0].split("/"), "{}/{}".format):
+            within[path].append(each)
+
+    def explains(inner: Change, outer: Change) -> bool:
+        is_smaller = inner._depth > outer._depth or len(inner._paths) < len(outer._paths)
+        is_enough = len(outer._paths) == 1 or _moved(inner) >= _MOST_OF_IT * _moved(outer)
+        return is_smaller and is_enough
+
+    return [
+        each
+        for each in changes
+        if not any(explains(inner, each) for path in each._paths for inner in within[path])
+    ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from rich import box
@@ -82,15 +83,15 @@ def _bar(fraction: float) -> str:
 
 
 def _folded(line: Line, name: str, width: int) -> str:
-    """Break after a "/" where that is possible, and keep the tree's lines going."""
+    """Break after a "/" or "_" where that is possible, and keep the tree's lines going."""
     branches = line.branches[-(width // 4 * 2) :]
     width -= len(branches)
     pieces = [""]
-    for part in name.replace("/", "/\0").split("\0"):
+    for part in re.split(r"(?<=[/_])(?!\*)|(?= ×)", name):
         if cell_len(pieces[-1] + part) <= width:
             pieces[-1] += part
         else:
-            pieces += chop_cells(part, width - 1)
+            pieces += chop_cells(part.lstrip(), width - 1)
     trunk = branches.replace("├", "│").replace("└", " ")
     return branches + f"\n{trunk} ".join(filter(None, pieces))
 

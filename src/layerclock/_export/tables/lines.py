@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from layerclock._analysis.costs import Cost, children_of, counts_in, counts_of, share, spread
-from layerclock._analysis.groups import Group, added, groups_of, idle_groups
+from layerclock._analysis.groups import Group, added, by_updates, groups_of, idle_groups, is_large
 from layerclock._export.text import ESTIMATE, counted, in_unit, percent, plus_minus
 from layerclock._model.profile import COLUMNS, Profile, Row, Timing
 from layerclock._model.records import PASSES, PHASES
@@ -16,7 +16,10 @@ from layerclock._runtime.selection import positive_or_none
 
 SORTS = ("total", "forward", "backward")
 _MOST_STEPS = 0.9
-_LEAST_OWN_SHARE = 0.02  # of the step
+_LEAST_SHARE = 0.02  # of the step, for a line that splits another
+_LONGEST_PREFIX = 20
+_MOST_UPDATES = 3
+_LEAST_UPDATE_OF_FEW = 0.1  # among a few layers, some always have most of the weights
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,12 @@ class Line:
         return sum(cost.weight for cost in (*parts, self.undivided) if cost)
 
 
+def time_cell(cost: Cost | None, unit: float, missing: str = "-") -> Cell:
+    if not cost:
+        return Cell(None, missing)
+    return Cell(cost.median, ESTIMATE * cost.is_estimate + in_unit(cost.median, unit))
+
+
 def cells_of(lines: Sequence[Line], profile: Profile, unit: float) -> dict[str, list[Cell]]:
     """The columns of figures in a table or a page, by heading."""
 
@@ -81,12 +90,7 @@ def cells_of(lines: Sequence[Line], profile: Profile, unit: float) -> dict[str, 
 
     def times(*parts: str) -> list[Cell]:
         costs = (Cost.sum(getattr(line, part) for part in parts) for line in lines)
-        return [
-            Cell(cost.median, ESTIMATE * cost.is_estimate + in_unit(cost.median, unit))
-            if cost
-            else Cell(None, "-")
-            for cost in costs
-        ]
+        return [time_cell(cost, unit) for cost in costs]
 
     columns = {each.title(): times(each) for each in PASSES}
     columns["Total"] = times(*PASSES, "undivided")
@@ -162,15 +166,14 @@ class Outline:
     """The groups that a view shows, and those that it folds away because they do nothing."""
 
     def __init__(self, profile: Profile, view: View) -> None:
-        self._profile, self._view = profile, view
+        self._profile, self.view = profile, view
         self.groups = groups_of(profile, view.group)
         within = [x for x in self.groups if view.depth is None or x.depth <= view.depth]
-        folds = view.group and not view.by_type
-        self.idle = idle_groups(within, profile) if folds else set()
+        self.idle = idle_groups(within, profile) if view.group and not view.by_type else set()
         self._shown = dict.fromkeys(each for each in within if each not in self.idle)
 
     def lines(self) -> list[Line]:
-        view = self._view
+        view = self.view
         if view.is_tree:
             return list(self._tree([x for x in self._shown if not x.parent], 0, ""))
         lines = list(map(self._own_line, self._shown))
@@ -199,17 +202,40 @@ class Outline:
         for group in groups:
             is_last = group is groups[-1] and not own
             twig, stem = ("", "") if not level else ("└ ", "  ") if is_last else ("├ ", "│ ")
-            line = line_of(group, group.name + multiples(group, self._view.group), self._profile)
+            while self._is_only_a_list(group):
+                (group,) = group.children
+            label = self._name(group) + multiples(group, self.view.group)
+            line = line_of(group, label, self._profile)
             yield replace(line, branches=trunk + twig, level=level, path=group.label)
             children = [each for each in group.children if each in self._shown]
             yield from self._tree(children, level + 1, trunk + stem, self._rest_of(group))
         if own:
             yield replace(own, branches=f"{trunk}└ ", level=level)
 
+    def _is_only_a_list(self, group: Group) -> bool:
+        """Its line would repeat that of its blocks."""
+        blocks = group.children
+        return (
+            len(blocks) == 1
+            and blocks[0].is_series
+            and blocks[0] in self._shown
+            and not self._rest_of(group)
+        )
+
+    def _name(self, group: Group) -> str:
+        """Blocks and their parts are named from their list on, as `blocks/*/mlp`."""
+        if not (parent := group.parent):
+            return group.name
+        if self._is_only_a_list(parent) or (group.is_series and group.name.startswith("*")):
+            return f"{self._name(parent)}/{group.name}"
+        if parent.is_series and len(above := self._name(parent)) <= _LONGEST_PREFIX:
+            return f"{above}/{group.name}"
+        return group.name
+
     def _rest_of(self, group: Group) -> Line | None:
         """The own time of a parent, if its children leave much unexplained."""
         own, has_children = group.weight("_both_self"), self._has_children(group)
-        if not has_children or share(own, self._profile) < _LEAST_OWN_SHARE:
+        if not has_children or share(own, self._profile) < _LEAST_SHARE:
             return None
         line = line_of(group, "(own)", self._profile, own=True)
         return replace(line, type="", note=None, path=f"{group.label} (own)")
@@ -219,9 +245,9 @@ class Outline:
 
     def _own_line(self, group: Group) -> Line:
         """These do not overlap: a parent's line holds only what its children's lines do not."""
-        depth = self._view.depth
+        depth = self.view.depth
         label = (
-            group.label + " (own)" * self._has_children(group) + multiples(group, self._view.group)
+            group.label + " (own)" * self._has_children(group) + multiples(group, self.view.group)
         )
         line = line_of(group, label, self._profile, own=depth is None or group.depth < depth)
         return replace(line, path=group.label)
@@ -235,8 +261,8 @@ def layer_lines(profile: Profile, view: View) -> list[Line]:
     return Outline(profile, view).lines()
 
 
-def rest_lines(profile: Profile, view: View) -> list[Line]:
-    """What the step holds besides the layers shown."""
+def rest_lines(profile: Profile, view: View, groups: Sequence[Group] = ()) -> list[Line]:
+    """What the step holds besides the layers shown. The optimizer is split among `groups`."""
 
     def host(phase: str | None) -> Cost | None:
         return Cost.of(profile._outside_host.get(phase))
@@ -251,17 +277,32 @@ def rest_lines(profile: Profile, view: View) -> list[Line]:
         both = profile._outside.get(None)
         line = Line("outside layers", "", forward, backward, host=host(None), timing=both)
         lines.append(replace(line, counts=counts_of(profile, children_of(profile.layers)[""])))
-    lines += [
-        Line(
-            phase + _how_many_steps(timing, profile),
-            undivided=Cost.of(timing),
-            host=host(phase),
-            timing=timing,
-        )
-        for phase in PHASES
-        if phase not in PASSES and (timing := profile._outside.get(phase))
-    ]
+    for phase in PHASES:
+        if phase not in PASSES and (timing := profile._outside.get(phase)):
+            label = phase + _how_many_steps(timing, profile)
+            lines.append(Line(label, undivided=Cost.of(timing), host=host(phase), timing=timing))
+            lines += _update_lines(profile, groups) if phase == "optimizer" else ()
     return lines
+
+
+def _update_lines(profile: Profile, groups: Sequence[Group]) -> Iterator[Line]:
+    """The layers whose weights take the optimizer longest."""
+    least = _LEAST_SHARE if is_large(profile) else _LEAST_UPDATE_OF_FEW
+    largest = [
+        each
+        for each in by_updates(groups)[:_MOST_UPDATES]
+        if share(each.weight("_optimizer_self"), profile) >= least
+    ]
+    for group in largest:
+        timing = added(group.rows, "_optimizer_self", profile)
+        yield Line(
+            group.label + f" ×{group.count:,}" * (group.count > 1),
+            group.type,
+            undivided=Cost.of(timing),
+            timing=timing,
+            branches="└ " if group is largest[-1] else "├ ",
+            level=1,
+        )
 
 
 def unowned_lines(profile: Profile) -> list[Line]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from layerclock._analysis.costs import is_estimate, spread
+from layerclock._analysis.costs import Cost, is_estimate, p99, spread
 from layerclock._export.text import ESTIMATE, counted, dimensions, duration, plus_minus, printable
 from layerclock._model.profile import Profile, Row
 from layerclock._model.records import PASSES
@@ -24,6 +24,7 @@ _STEP_KINDS = {
     "predict": "A step here is fetching a batch and calling the model on it.",
 }
 _MOST_NAMED = 3
+_LEAST_FOR_TAIL = 5  # steps
 _NOTABLE = 0.1  # of the run
 _TOLERATED_OVERHEAD = 0.10
 _LEAST_MEASURED = 3  # with fewer, one stall would raise the warning
@@ -50,8 +51,16 @@ def header(profile: Profile) -> list[str]:
         steps += f" (1 in {profile._every:,})" if profile._every > 1 else ""
         steps += f", {counted(profile.warmup, 'warm-up step')} left out"
         steps += f" ({duration(profile._warmup_seconds)})" if profile.warmup else ""
-    median = f"Median step {duration(profile.step.median)}"
+    median = f"Median step {duration(profile.step.median)}{_tail(profile)}"
     return [f"{profile.model}: {', '.join(facts)}", f"{median}; {steps}"]
+
+
+def _tail(profile: Profile) -> str:
+    """Inference is judged by its slow calls too."""
+    step = profile.step
+    if profile.mode == "train" or profile._only_warmup or len(step.samples) < _LEAST_FOR_TAIL:
+        return ""
+    return f", p95 {duration(step.p95)}, p99 {duration(p99(step))}"
 
 
 def step_kind(profile: Profile) -> str | None:
@@ -86,6 +95,15 @@ def estimates(profile: Profile) -> str | None:
     return (
         f"{ESTIMATE} marks an estimate from kernels that layers share: one with a convolution or "
         "product is charged to that, and any other is split by bytes."
+    )
+
+
+def update_estimates(costs: Iterable[Cost | None]) -> str | None:
+    if not any(cost and cost.is_estimate for cost in costs):
+        return None
+    return (
+        f"{ESTIMATE} marks a layer's part of an optimizer that updates many at once, estimated "
+        "from the size of its weights."
     )
 
 

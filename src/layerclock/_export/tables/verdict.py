@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from layerclock._analysis.causes import Cause, rank
 from layerclock._analysis.costs import children_of, is_estimate, share
+from layerclock._analysis.groups import Group, added, by_updates
+from layerclock._analysis.outliers import heaviest_in
+from layerclock._export.tables.group_prose import named
 from layerclock._export.tables.run_prose import PHASE_NAMES, how_often, label_of, shares_of
 from layerclock._export.text import ESTIMATE, duration, percent
 from layerclock._model.profile import Profile
@@ -24,25 +29,55 @@ _DATA_STALLS = (
 _BETWEEN_BATCHES = "That is the trainer's own work, such as starting each epoch's iterator."
 _WORTH_A_REMEDY = 0.2  # of the run
 _SKEWED = 1.5  # the mean over the median
+_WORTH_BLAMING = 0.25  # of the optimizer's time
 
 
-def verdict(profile: Profile) -> str | None:
-    first, layer, one_off = rank(profile)
+def verdict(profile: Profile, groups: Sequence[Group]) -> str | None:
+    first, layer, one_off = rank(profile, groups)
     if first is None:
         return None
-    sentence = f"Slowest: {_described(first, profile)}"
+    updates = _updates(first, groups, profile)
+    sentence = f"Slowest: {_described(first, profile)}{updates}"
     if one_off:
         name = "one long pause" if one_off.part == "between" else _name(one_off, profile)
         sentence += f", second only to {'' if one_off.part == 'between' else 'one-off '}{name}"
-    elif layer and first is not layer:
+    elif layer and first is not layer and not updates:
         sentence += ", more than any layer"
     others = (
         f"Of the layers, {_described(layer, profile)}." if layer and layer is not first else None
     )
-    return " ".join(filter(None, [f"{sentence}.", _remedy(first, profile), others]))
+    return " ".join(
+        filter(None, [f"{sentence}.", _remedy(first, profile), others, _heaviest(layer, profile)])
+    )
+
+
+def _heaviest(cause: Cause | None, profile: Profile) -> str | None:
+    """A group must not hide the one layer that would have been named without it."""
+    if not (cause and cause.group):
+        return None
+    if not (found := heaviest_in(cause.group, "_both_self" if cause.is_own else "_both")):
+        return None
+    row, timing = found
+    return f"Of these, {row.path} alone takes {percent(share(timing.total, profile))} of the step."
+
+
+def _updates(cause: Cause, groups: Sequence[Group], profile: Profile) -> str:
+    """Whose weights keep the optimizer busy. Stalls are no layer's doing."""
+    if cause.phase != "optimizer" or cause.stalled or not cause.timing:
+        return ""
+    for group in by_updates(groups)[:1]:
+        timing = added(group.rows, "_optimizer_self", profile)
+        if timing and timing.total >= _WORTH_BLAMING * cause.timing.total:
+            part = ESTIMATE * is_estimate(timing) + percent(timing.total / cause.timing.total)
+            return f", of which {part} is to update {named(group)}"
+    return ""
 
 
 def _name(cause: Cause, profile: Profile) -> str:
+    if group := cause.group:
+        return named(group) + ", not counting the layers in them" * (
+            cause.is_own and bool(group.children)
+        )
     if row := cause.row:
         without = ", not counting the layers in it" * bool(children_of(profile.layers)[row.path])
         return f"the {cause.phase} pass of {row.path} ({row.type}){without}"
@@ -75,7 +110,12 @@ def _described(cause: Cause, profile: Profile) -> str:
 
 
 def _remedy(cause: Cause, profile: Profile) -> str | None:
-    if cause.row or not profile._run or cause.seconds < _WORTH_A_REMEDY * profile._run.seconds:
+    if (
+        cause.row
+        or cause.group
+        or not profile._run
+        or cause.seconds < _WORTH_A_REMEDY * profile._run.seconds
+    ):
         return None
     if cause.phase == "data" and cause.stalled:
         return _DATA_STALLS
