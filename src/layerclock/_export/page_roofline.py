@@ -9,6 +9,7 @@ from typing import NamedTuple
 from layerclock._analysis.headroom import Account, throughput
 from layerclock._export.tables.cost_tables import NOT_COUNTED, CostTables
 from layerclock._export.text import duration, html_text, percent, scaled, size
+from layerclock._model.profile import Profile
 from layerclock._model.work import Roofline
 
 _MOST_LISTED, _MOST_POINTS = 8, 200
@@ -34,8 +35,8 @@ class _Axis(NamedTuple):
         return [10.0**each for each in range(self.low, self.high + 1)]
 
 
-def section(tables: CostTables | None) -> Iterator[str]:
-    if tables is None:
+def section(profile: Profile) -> Iterator[str]:
+    if not (tables := CostTables.of(profile)):
         return
     yield "<section><h2>Work and efficiency</h2>"
     if tables.costs.work is None:

@@ -11,9 +11,10 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from layerclock._analysis.costs import is_estimate
+from layerclock._analysis.groups import is_large
 from layerclock._analysis.headroom import Account, Accounts
 from layerclock._export.tables import cost_prose
-from layerclock._export.tables.lines import Cell, Line, View, layer_lines
+from layerclock._export.tables.lines import Cell, Line, Outline, View
 from layerclock._export.tables.printing import new_grid
 from layerclock._export.text import ESTIMATE, counted, in_unit, percent, plain, scaled, size
 from layerclock._model.profile import Profile
@@ -35,14 +36,18 @@ NOT_COUNTED = "No step like these has been counted yet, so there are no FLOPs or
 class CostTables:
     def __init__(self, profile: Profile, costs: Costs, view: View) -> None:
         self._profile, self.costs, self._top = profile, costs, view.top or _MOST_LINES
-        self._view = replace(view, sort="total", top=None)
+        self._view = replace(view, sort="total", top=None, group=view.group or is_large(profile))
         self._accounts = Accounts(profile)
         self.step = self._accounts.of_step()
+
+    @classmethod
+    def of(cls, profile: Profile, view: View | None = None) -> CostTables | None:
+        return cls(profile, profile._costs, view or View()) if profile._costs else None
 
     @cached_property
     def ranked(self) -> list[tuple[str, Account]]:
         """Lines that do not overlap, with those that lose the most first."""
-        lines = layer_lines(self._profile, self._view)
+        lines = Outline(self._profile, self._view).lines()
         accounts = zip((each.label for each in lines), self.accounts_of(lines), strict=True)
         return sorted(accounts, key=lambda each: -each[1].most_lost)
 
