@@ -31,7 +31,7 @@ option(LAYERCLOCK_TENSORFLOW "Build the TensorFlow op" ON)
 # With these, the op, the node observer and JAX's handlers can be compiled for the user's release.
 set(op_sources tensorflow/marker_op.cc tensorflow/compiler_hook.cc
                xla/xla_handler.cc xla/xla_handler.h recorder/recorder_api.h)
-foreach(source IN LISTS op_sources ITEMS torch/node_observer.cc torch/node_observer.h
+foreach(source IN LISTS op_sources ITEMS torch/node_observer.cc torch/node_observer.h torch/op_observer.cc
                                           xla/jax_handlers.cc)
   get_filename_component(folder "${source}" DIRECTORY)
   install(FILES "src/cpp/${source}" DESTINATION "layerclock/_op_sources/${folder}")

@@ -1,4 +1,4 @@
-// Hears of each autograd node through RecordFunction. This file alone needs PyTorch's headers.
+// Hears of each autograd node through RecordFunction. Only the observers need PyTorch's headers.
 #include "node_observer.h"
 
 #include <ATen/SequenceNumber.h>

@@ -14,12 +14,13 @@ from typing import Any
 from layerclock import _core
 from layerclock._frameworks.patching import Function, Patch
 from layerclock._frameworks.torch import node_observer, node_owners, private_torch
+from layerclock._frameworks.torch.costs.counter import Counter
 from layerclock._frameworks.torch.node_owners import FORGOTTEN, NOWHERE, Frame, Labels
 from layerclock._frameworks.torch.session import TorchSession, sessions
 from layerclock._frameworks.torch.tracker import native_of, thread
 from layerclock._runtime import positions, sampling
 from layerclock._runtime.attribution import Attribution
-from layerclock._runtime.positions import Positions
+from layerclock._runtime.positions import Position, Positions
 from layerclock._runtime.registry import guarded
 from layerclock._runtime.scopes import Kind, Scope
 
@@ -41,12 +42,26 @@ def install(undo: ExitStack) -> None:
 def _run_backward(original: Function, arguments: Any, kwargs: Any) -> Any:
     roots, *args = arguments
     create_graph = bool(args[2] if len(args) > 2 else kwargs.get("create_graph"))
+    keeps_graph = bool(args[1] if len(args) > 1 else kwargs.get("keep_graph"))
+    counters = _counters() if TorchSession.have_counted else []
+    for counter, _ in counters:
+        counter.begin_backward()
     with _Pass() as backward_pass:
         backward_pass.begin(roots, create_graph)
         gradients = original(roots, *args, **kwargs)
         if backward_pass.native:
             backward_pass.native.finish()
-        return gradients
+    for counter, at in counters:
+        counter.end_backward(at, keeps_graph)
+    return gradients
+
+
+def _counters() -> list[tuple[Counter, Position | None]]:
+    """None for a pass that is a part of a layer's work, or of another pass."""
+    tracker = thread.tracker
+    counting = (each for each in list(sessions.values()) if not tracker.in_backward)
+    found = [(x.counter, tracker.positions.get(x.replicas[0])) for x in counting if x.counter]
+    return [(counter, at) for counter, at in found if not (at and at.attribution.caller)]
 
 
 def _callback(function: Function, *args: Any) -> Function:

@@ -21,6 +21,7 @@ from layerclock import _core
 from layerclock._frameworks.patching import Function, Patch
 from layerclock._frameworks.torch import (
     anatomy,
+    idle_layers,
     optimizers,
     phases,
     private_torch,
@@ -167,8 +168,9 @@ def _call_unknown(original: Function, module: Any, args: Any, kwargs: Any) -> An
     else:
         return original(module, *args, **kwargs)
     is_loss = isinstance(module, private_torch.Loss)
+    before = idle_layers.state_of(args)
     with OpenScope(tracker, Scope(Kind.PHASE, phase="loss")) if is_loss else nullcontext(), inside:
-        tracker.saw_output(module, output := original(module, *args, **kwargs), args)
+        tracker.saw_output(module, output := original(module, *args, **kwargs), args, before)
     return output
 
 
@@ -187,6 +189,7 @@ def _begin_call(scope: Scope, starting: Sequence[TorchSession], batch: Any) -> O
     mode: Mode = "train" if torch.is_grad_enabled() else "predict"
     for session in starting:
         session.thread = threading.get_ident()
+        session.idle_layers.note_call()
     return thread.tracker.begin(scope, starting, mode, batch)
 
 

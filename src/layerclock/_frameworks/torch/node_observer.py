@@ -1,4 +1,4 @@
-"""Compile and load the library that hears of autograd nodes without Python."""
+"""Compile and load the library that hears of autograd nodes and of ops without Python."""
 
 from __future__ import annotations
 
@@ -17,6 +17,10 @@ _TORCH = Path(torch.__file__).parent
 _LIBRARIES = [_TORCH / "lib/libtorch_cpu.so", _TORCH / "lib/libc10.so"]
 
 
+class Loaded:
+    library: ctypes.CDLL
+
+
 @cache
 def is_available() -> bool:
     """The first call loads it, and may have to compile it."""
@@ -31,7 +35,8 @@ def is_available() -> bool:
 def load(must_keep: bool = False) -> Path:
     path = _library().obtain(must_keep)
     try:
-        make = ctypes.CDLL(str(path)).layerclock_node_observer
+        Loaded.library = ctypes.CDLL(str(path))
+        make = Loaded.library.layerclock_node_observer
     except (OSError, AttributeError) as error:
         raise unloadable(path, error) from error
     _core.attach_node_observer(ctypes.cast(make, ctypes.c_void_p).value or 0)
@@ -61,7 +66,10 @@ def _command(compiler: list[str], output: Path) -> list[str]:
         "-std=c++20" if release(torch.__version__) >= (2, 11) else "-std=c++17",
         *("-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-s"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *("-isystem", str(_TORCH / "include"), str(SOURCES / "torch/node_observer.cc")),
+        *("-isystem", str(_TORCH / "include")),
+        # As one unit, since reading PyTorch's headers takes most of the time.
+        *("-include", str(SOURCES / "torch/op_observer.cc")),
+        str(SOURCES / "torch/node_observer.cc"),
         *map(str, _LIBRARIES),
         *("-Wl,--no-undefined", "-o", str(output)),
     ]

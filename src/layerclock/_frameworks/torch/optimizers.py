@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from layerclock._frameworks.patching import Function, Patch, defining_class
-from layerclock._frameworks.torch import anatomy, phases, private_torch
+from layerclock._frameworks.torch import anatomy, layer_updates, phases, private_torch
 from layerclock._frameworks.torch.private_torch import outside_compiler
 from layerclock._frameworks.torch.session import TorchSession, sessions
 from layerclock._frameworks.torch.tracker import thread
@@ -34,6 +34,7 @@ class _Step:
 
     def __init__(self, updated: list[TorchSession] | None, frame: FrameType | None = None) -> None:
         self.updated = updated
+        self.optimizer: Callable[[], Any] = lambda: None
         self.frame = id(frame)  # the frame itself would keep its tensors after an exception
         self._scope: OpenScope | None = None
 
@@ -95,6 +96,8 @@ def close_abandoned(above: FrameType | None = None) -> None:
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
     if is_compiling():
         return None
+    if not private_torch.compiler_is_watching():
+        layer_updates.follow(optimizer)
     return outside_compiler(_begin_step, sys._getframe(1), optimizer, args, kwargs)
 
 
@@ -121,6 +124,9 @@ def _begin_step(
 ) -> tuple[Any, Any]:
     close_abandoned(frame)
     _thread.steps.append(step := _Step(_updated_by(optimizer, weights) or [], frame))
+    if TorchSession.have_counted:
+        step.optimizer = weakref.ref(optimizer)
+        note_state(optimizer)
     step.open()
     if thread.tracker.positions:
         _hook_wrappers(frame)
@@ -137,6 +143,18 @@ def _end_step(frame: int) -> None:
                 sampling.updated(thread.tracker, session)
         step.close()
         steps.pop()  # only now, in case Ctrl-C strikes
+        if (optimizer := step.optimizer()) is not None:
+            note_state(optimizer)
+            for session in () if thread.tracker.in_backward else step.updated or ():
+                if session.counter:
+                    session.counter.end_step()
+
+
+@guarded
+def note_state(optimizer: Any) -> None:
+    for session in list(sessions.values()):
+        if session.counter:
+            session.training_memory.note(optimizer)
 
 
 @guarded

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import partial, wraps
-from typing import Any
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_compiling
@@ -146,6 +146,11 @@ def stand_in(original: Function, hook: Function) -> Function:
     return hooked
 
 
+def script_as(stand_in: Any, original: Function) -> None:
+    """TorchScript cannot compile a hook, so it gets the function that the hook replaces."""
+    stand_in.__prepare_scriptable__ = lambda: original
+
+
 def _under_compiler(callback: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     try:
         _eval_frame.set_eval_frame(callback)
@@ -195,6 +200,83 @@ def is_compiled(module: Any) -> bool:
 def graphs_compiled() -> int:
     utils = sys.modules.get("torch._dynamo.utils")
     return int(utils.counters.get("stats", {}).get("unique_graphs", 0)) if utils else 0
+
+
+class OpFacts(NamedTuple):
+    is_composite: bool = False  # it does all its work through other ops
+    is_pointwise_or_view: bool = False
+    changes_view: bool = False  # in place, as `unsqueeze_` does
+    changed: frozenset[int] = frozenset()  # the positions of the arguments that it writes
+    outs: frozenset[int] = frozenset()  # of those that it only writes
+
+
+@cache
+def facts_of(name: str, overload: str) -> OpFacts:
+    """For a name such as "aten::add". TorchScript has ops that the dispatcher does not know."""
+    namespace, _, short = name.partition("::")
+    try:
+        op = getattr(getattr(getattr(torch.ops, namespace), short), overload or "default")
+        has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+        is_composite = has("CompositeImplicitAutograd") and not (has("CPU") or has("CUDA"))
+    except (AttributeError, RuntimeError):
+        return OpFacts()
+    arguments = op._schema.arguments
+    changed = {i for i, x in enumerate(arguments) if x.alias_info and x.alias_info.is_write}
+    changes_view = torch.Tag.inplace_view in op.tags
+    return OpFacts(
+        is_composite and namespace == "aten",  # another library's may call any code
+        torch.Tag.pointwise in op.tags or op.is_view or changes_view,
+        changes_view,
+        frozenset(changed),
+        frozenset(i for i in changed if arguments[i].kwarg_only),
+    )
+
+
+def local_part(tensor: Any) -> Any:
+    """What this process holds of a tensor that may be sharded."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def storage_id(tensor: Any) -> int | None:
+    """As the op log names it. None for a tensor without one, such as a sparse one."""
+    try:
+        return int(local_part(tensor).untyped_storage()._cdata)
+    except (RuntimeError, ValueError):
+        return None
+
+
+def sparse_parts(tensor: Any) -> list[Any]:
+    """The public methods refuse a tensor that is not coalesced."""
+    return [tensor._indices(), tensor._values()]
+
+
+def product_for(dtype: Any, device: Any) -> Function:
+    if dtype is torch.int8:
+        return torch._int_mm  # type: ignore[no-any-return]
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        one = torch.ones((), device=device)
+        return partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.bfloat16)
+    return torch.mm  # type: ignore[no-any-return]
+
+
+def version_of(tensor: Any) -> int | None:
+    """Each change in place adds to it. A tensor made under `inference_mode` has none."""
+    return None if tensor.is_inference() else int(tensor._version)
+
+
+def update_functions(kind: type) -> tuple[list[tuple[Any, str]], list[tuple[Any, str]]]:
+    """Of one of PyTorch's own optimizers, each with its module or class.
+
+    First come those that loop over their first argument, the weights. Then the others that
+    allocate memory.
+    """
+    bases = [each for each in kind.__mro__ if each.__module__.startswith("torch.optim.")]
+    names = [(sys.modules[x.__module__], n) for x in bases for n in vars(sys.modules[x.__module__])]
+    loops = [(module, name) for module, name in names if name.startswith("_single_tensor_")]
+    if issubclass(kind, torch.optim.SparseAdam):
+        loops.append((sys.modules["torch.optim._functional"], "sparse_adam"))
+    others = [(module, name) for module, name in names if name.startswith("_multi_tensor_")]
+    return loops, others + [(each, "_init_group") for each in bases if "_init_group" in vars(each)]
 
 
 # The handle of this thread's current stream on a GPU. A build without CUDA has none.

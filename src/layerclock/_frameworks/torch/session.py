@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
 from layerclock._frameworks.patching import Patch
 from layerclock._frameworks.torch import anatomy, private_torch
+from layerclock._frameworks.torch.costs.counter import Counter
+from layerclock._frameworks.torch.costs.probe import TorchProbe
+from layerclock._frameworks.torch.costs.training_memory import TrainingMemory
+from layerclock._frameworks.torch.idle_layers import IdleLayers
 from layerclock._model.profile import Profile
 from layerclock._model.records import Mode
+from layerclock._model.work import Memory
+from layerclock._runtime.layer_node import LayerNode
 from layerclock._runtime.layer_tree import Anatomy
 from layerclock._runtime.registry import Registry
 from layerclock._runtime.scopes import Kind, Scope
@@ -30,6 +37,7 @@ class TorchSession(Session):
     call_hook: ClassVar[Patch]  # on `Module.__call__`
     sees_graphs: ClassVar[bool] = False  # the hooks in `torch.compile` are in place
     followed_elsewhere: ClassVar[tuple[type, ...]] = ()  # modules that another hook sees first
+    have_counted: ClassVar[bool] = False  # some model of this process has had `costs=True`
     on_outermost_call: ClassVar[list[Callable[[Any], None]]] = []  # for `layerclock run`
 
     def __init__(self, model: Any, selection: Selection, anatomy: Anatomy = anatomy) -> None:
@@ -42,6 +50,11 @@ class TorchSession(Session):
         self.waits_for_ranks = isinstance(model, torch.nn.parallel.DistributedDataParallel)
         self.compiled_graphs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.compile_notes: dict[str, None] = {}
+        self.training_memory = TrainingMemory()
+        self.counter = Counter(self, self.training_memory) if selection.costs else None
+        TorchSession.have_counted |= selection.costs
+        self.idle_layers = IdleLayers(self.tree)
+        self.weight_holders: dict[int, LayerNode | None] = {}  # by the id of a weight
 
     @property
     def is_in_own_loop(self) -> bool:
@@ -55,6 +68,23 @@ class TorchSession(Session):
     def clear(self) -> None:
         super().clear()
         self.forget_compiled()
+        if self.counter:
+            self.counter.start_again()
+
+    def stop(self) -> None:
+        super().stop()
+        if self.counter:
+            self.counter.abandon()
+
+    def with_training_memory(
+        self, holders: dict[Hashable, tuple[LayerNode, Memory]]
+    ) -> Iterable[tuple[LayerNode, Memory]]:
+        return self.training_memory.added_to(holders, self.model())
+
+    def probe(self, profile: Profile) -> TorchProbe:
+        """Of several GPUs, the first."""
+        gpu = re.match(r"GPU:(\d+)", profile.device)
+        return TorchProbe(int(gpu[1]) if gpu else None)
 
     def forget_compiled(self) -> None:
         """The next steps may run in another way."""
@@ -65,7 +95,7 @@ class TorchSession(Session):
                 node.caveat = None if node.caveat == IN_WHOLE else node.caveat
 
     def caveats(self) -> list[str]:
-        notes = list(self.compile_notes)
+        notes = [*self.compile_notes, *(self.counter.notes() if self.counter else ())]
         if self.selection.fused is False and self.compiled_graphs:
             notes.append(
                 "fused=False changes nothing under torch.compile. To keep layers apart, run the "
@@ -76,6 +106,8 @@ class TorchSession(Session):
     def report(self, mode: Mode | None, in_passing: bool = False) -> Profile:
         if self.encrypted and mode in (None, "predict"):
             return self.encrypted.report(mode)
+        if self.counter and not in_passing:
+            self.counter.finish_for_report()
         return super().report(mode, in_passing)
 
     def advice(self) -> str:

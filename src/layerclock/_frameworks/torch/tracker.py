@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -9,11 +10,13 @@ from typing import Any, ClassVar
 from layerclock import _core
 from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError
-from layerclock._frameworks.torch import anatomy, gpus, tensors
+from layerclock._frameworks.torch import anatomy, gpus, idle_layers, tensors
+from layerclock._frameworks.torch.costs import failures
+from layerclock._frameworks.torch.costs.op_log import op_log
 from layerclock._frameworks.torch.node_owners import FORGOTTEN, NOWHERE, Frame
 from layerclock._frameworks.torch.private_torch import next_node_number
 from layerclock._frameworks.torch.session import TorchSession, sessions
-from layerclock._model.records import EXECUTIONS, Mode
+from layerclock._model.records import EXECUTIONS, PASSES, Mode, Payer, Phase, Signal
 from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.open_scope import OpenScope
 from layerclock._runtime.positions import Positions, note_output
@@ -37,11 +40,16 @@ def native_of(attribution: Attribution) -> _core.CallNode:
     return attribution.native
 
 
+def _torch(replica: Replica) -> TorchSession:
+    return replica.session  # type: ignore[return-value]
+
+
 class TorchTracker(ThreadTracker):
     busy: ClassVar[set[TorchTracker]] = set()  # those of all threads that are inside a scope
 
     def __init__(self, cursor: _core.Cursor) -> None:
         self.in_backward = False
+        self.is_counted = False  # the op log is open, so every move must be made in Python
         self.backward_start: Positions = {}  # where the pass under way began
         self.frame, self._cursor = NOWHERE, cursor  # that of the thread that made the last move
         self._native: _core.Frame | None = None
@@ -76,8 +84,52 @@ class TorchTracker(ThreadTracker):
         """Charge the present layers anew, with a record that says that they run compiled."""
         for replica, at in self.positions.items():
             if at.owner and at.attribution.payer.in_model:
+                if counter := _torch(replica).counter:
+                    counter.note_compiled()
                 stream = self.stream_number(replica)
                 _core.write(at.attribution.stamp, self.thread_id, stream, INDUCTOR)
+
+    def move_to(self, new: Positions, entered: Scope | None = None, failed: bool = False) -> None:
+        if not TorchSession.have_counted:
+            ThreadTracker.move_to(self, new, entered, failed)
+            return
+        old = self.positions
+        if failed:
+            self.note_failure(sys.exc_info()[1])
+        ThreadTracker.move_to(self, new, entered, failed)
+        self._count_move(old, new, entered, failed)
+
+    def note_failure(self, error: BaseException | None, phase: Phase | None = None) -> None:
+        """An error gets just one note, so the model that is furthest in comes first."""
+        untimed = Payer(phase or PASSES[self.in_backward], backward=self.in_backward)
+        payers = dict.fromkeys([*self.untimed, *self.skipping], untimed)
+        payers |= {each.session: at.attribution.payer for each, at in self.positions.items()}
+        for session in sorted(payers, key=lambda each: not payers[each].in_model):
+            if error and isinstance(session, TorchSession) and session.counter:
+                failures.explain(error, session, session.counter, payers[session])
+
+    @guarded
+    def _count_move(
+        self, old: Positions, new: Positions, entered: Scope | None, failed: bool
+    ) -> None:
+        for replica in old | new:
+            if counter := _torch(replica).counter:
+                before, after = old.get(replica), new.get(replica)
+                if failed and before and before.in_step and not (after and after.in_step):
+                    counter.abandon_step()
+                counter.moved(self, before, after, entered)
+        was_counted = self.is_counted
+        if not self.in_backward:  # whose moves the engine's threads may make
+            op_log.remove_idle_callback()
+            self.is_counted = op_log.is_watching
+        if self.is_counted is not was_counted:
+            self._place(new)
+        for replica, at in new.items() if self.is_counted else ():
+            is_new = not was_counted or replica not in old or old[replica].owner is not at.owner
+            if is_new and at.owner:
+                replica.journal.signal(Signal.WARM_UP)
+                if counter := _torch(replica).counter:
+                    counter.note_slowed()
 
     @guarded
     def record(self, new: Positions, stamps: Stamps) -> None:
@@ -131,9 +183,8 @@ class TorchTracker(ThreadTracker):
         self._placed = new, (attribution := only.attribution if only else None)
         node = native_of(attribution) if attribution else None
         skips = not new and bool(self.untimed) and set(self.untimed).issuperset(sessions.values())
-        cursor.place(
-            self._native, node, next_node_number(), skips, collector.urgent_at, _MOST_MOVES
-        )
+        last_position = 0 if self.is_counted else collector.urgent_at
+        cursor.place(self._native, node, next_node_number(), skips, last_position, _MOST_MOVES)
         cursor.forget_oldest(_MOST_MOVES, _FORGOTTEN)
 
     def _native_frame(self, stream: SharedStream | None) -> _core.Frame:
@@ -161,11 +212,18 @@ class TorchTracker(ThreadTracker):
         return OpenScope(self, scope, timed, mode, trainer_steps)
 
     @guarded
-    def saw_output(self, module: Any, output: Any, args: Any) -> None:
+    def saw_output(
+        self, module: Any, output: Any, args: Any, before: idle_layers.State | None = None
+    ) -> None:
         if not self._placed[0]:  # as in an untimed step
             return
-        is_input = bool(args) and output is args[0] and getattr(output, "requires_grad", False)
-        note_output(self.positions, module, tensors.output_shape_of(output), is_input)
+        shapes = tensors.output_shape_of(output)
+        was_idle = idle_layers.was_idle(module, args, output, before)
+        for replica, position in self.positions.items():
+            caller = position.attribution.caller
+            if caller and caller.layer() is module and not position.attribution.payer.backward:
+                is_idle = _torch(replica).idle_layers.judge(caller, was_idle)
+                note_output({replica: position}, module, shapes, is_idle)
         if (at := self._cursor.attribution()) and at.caller and at.caller.layer() is module:
             shape = at.caller.output_shape
             native_of(at).output_shape = shape[0] if shape and type(shape[0]) is tuple else shape

@@ -7,6 +7,7 @@ from typing import Any
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.torch import node_owners, private_torch
 from layerclock._frameworks.torch.node_owners import Frame
+from layerclock._frameworks.torch.session import TorchSession
 from layerclock._frameworks.torch.tensors import tensors_in
 from layerclock._frameworks.torch.tracker import TorchTracker, thread
 from layerclock._runtime.registry import guarded
@@ -48,4 +49,8 @@ def waiting_for(module: Any) -> Frame | None:
         return None
     ((tracker, tree),) = callers.items()
     tree.explain(module, "runs in a worker thread, so its time goes to its caller")
+    for replica, position in tracker.positions.items():
+        session = replica.session
+        if isinstance(session, TorchSession) and session.counter and session.counter.recording:
+            session.counter.recording.hide(position.attribution.payer, "a worker thread")
     return Frame(tracker.positions, tracker.gpus)
