@@ -66,6 +66,7 @@ def test_it_is_kept_for_each_setup_and_data_type(probe):
 
 def test_a_busy_machines_is_not_kept(probe):
     probe.others = 1
+    assert in_a_new_process(probe, may_measure=True).was_busy
     assert in_a_new_process(probe, may_measure=True) == roofline_of(
         probe, ["float32"], "eager", False
     )

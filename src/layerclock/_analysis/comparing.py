@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from layerclock._analysis import conditions, groups
-from layerclock._analysis.comparing_costs import compare_costs
+from layerclock._analysis.comparing_costs import compare_costs, unlike_rooflines
 from layerclock._analysis.comparing_runs import Measured, compare_parts
 from layerclock._analysis.costs import is_estimate
 from layerclock._analysis.judging import Judge, explained
@@ -139,6 +139,7 @@ def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comp
         removed=tuple(row.path for row in removed),
         warnings=(
             *_unlike(all_before, all_after, per_sample),
+            *unlike_rooflines(before.first, after.first),
             *_unused("before", all_before, before.runs),
             *_unused("after", all_after, after.runs),
             *_on_machines(*handicaps),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from layerclock._analysis.groups import groups_of
 from layerclock._analysis.headroom import Account, Accounts, throughput
@@ -44,6 +44,12 @@ def compare_costs(
             found.append((abs(new.seconds - old.seconds), CostChange(name, *figures)))
     whole = CostChange("step", *map(_figures, steps, shares))
     return whole, *(change for _, change in sorted(found, key=lambda each: -each[0]))
+
+
+def unlike_rooflines(before: Profile, after: Profile) -> Iterator[str]:
+    old, new = (each._costs and each._costs.roofline for each in (before, after))
+    if old and new and (old.peaks[0], old.bandwidths) != (new.peaks[0], new.bandwidths):
+        yield "The roofline differs, so each side's efficiency is of its own limit."
 
 
 def _figures(account: Account, efficiency: float | None) -> CostFigures:

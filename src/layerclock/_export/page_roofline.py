@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from layerclock._analysis.headroom import Account, throughput
-from layerclock._export.tables.cost_tables import NOT_COUNTED, CostTables
+from layerclock._export.tables import cost_prose
+from layerclock._export.tables.cost_tables import CostTables
 from layerclock._export.text import duration, html_text, percent, scaled, size
 from layerclock._model.profile import Profile
 from layerclock._model.work import Roofline
@@ -39,10 +40,8 @@ def section(profile: Profile) -> Iterator[str]:
     if not (tables := CostTables.of(profile)):
         return
     yield "<section><h2>Work and efficiency</h2>"
-    if tables.costs.work is None:
-        yield f'<p class="aside">{NOT_COUNTED}</p></section>'
-        return
-    yield from (f'<p class="finding">{html_text(each)}</p>' for each in tables.findings())
+    findings = filter(None, [*tables.findings(), cost_prose.warning(tables.costs)])
+    yield from (f'<p class="finding">{html_text(each)}</p>' for each in findings)
     ranked = [(name, each) for name, each in tables.ranked if each.works]
     if roofline := tables.costs.roofline:
         yield '<div class="roofline">'

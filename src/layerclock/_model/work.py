@@ -64,6 +64,7 @@ class Roofline:
     peaks: tuple[Peak, ...]  # that of the data type with most of the step's FLOPs first
     bandwidths: tuple[Bandwidth, ...]  # the smallest working set first
     launch: float  # the seconds that an op takes however small it is
+    was_busy: bool = False  # other processes ran while it was measured, so it may be too low
 
     def peak(self, dtype: str) -> float:
         return next((each for each in self.peaks if each.dtype == dtype), self.peaks[0]).flops

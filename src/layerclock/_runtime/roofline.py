@@ -24,7 +24,8 @@ _PATIENCE = 0.06  # seconds for each kernel
 _LEAST_RUNS = 3
 _BUSY = 0.25  # cores that other processes use
 
-_known: dict[tuple[str, str], float] = {}  # this process's, if the cache cannot keep them
+# This process's, if the cache cannot keep them. Each has whether the machine was busy.
+_known: dict[tuple[str, str], tuple[float, bool]] = {}
 
 
 class Trial(NamedTuple):
@@ -65,23 +66,25 @@ def roofline_of(
     machine = f"{probe.device}, {probe.setup}"
     path = cache_folder() / f"roofline-{hashlib.sha256(machine.encode()).hexdigest()[:16]}.json"
     cached = _read(path)
-    rates = {name: rate for (where, name), rate in _known.items() if where == machine} | cached
-    if missing := [name for name in wanted if name not in rates]:
+    if missing := [x for x in wanted if x not in cached and (machine, x) not in _known]:
         if not may_measure:
             return None
         (monitor := Monitor()).read()
         measured = {name: wanted[name]() for name in missing}
         monitor.read()
-        _known.update({(machine, name): rate for name, rate in measured.items()})
-        rates |= measured
-        if (monitor.readings[-1].others or 0) < _BUSY:  # else it would be too low for good
+        is_busy = (monitor.readings[-1].others or 0) >= _BUSY
+        _known.update({(machine, name): (rate, is_busy) for name, rate in measured.items()})
+        if not is_busy:  # else it would be too low for good
             _write(path, machine, cached | measured)
+    own = {name: _known[machine, name] for name in wanted if name not in cached}
+    rates = cached | {name: rate for name, (rate, _) in own.items()}
     peaks = tuple(Peak(x, Flops(round(rate))) for x in dtypes if (rate := rates[f"flops {x}"]))
     # A small working set is never slower. It only seems so, from the cost of launching.
     speeds = [round(rates[f"bytes {size}"]) for size in _WORKING_SETS]
     bandwidths = tuple(Bandwidth(size, max(speeds[i:])) for i, size in enumerate(_WORKING_SETS))
     launch = 1 / rates[f"ops {execution}"]
-    return Roofline(probe.device, peaks, bandwidths, launch) if peaks else None
+    was_busy = any(busy for _, busy in own.values())
+    return Roofline(probe.device, peaks, bandwidths, launch, was_busy) if peaks else None
 
 
 def _peak(probe: Probe, dtype: str) -> float:

@@ -14,11 +14,12 @@ _BEYOND_PEAK = 1.1
 _MOST_NAMED = 3
 
 
-def roofline_legend(costs: Costs) -> str:
+def roofline_legend(costs: Costs, unit_name: str) -> str:
     if not (roofline := costs.roofline):
         return "The roofline has not been measured, which layerclock.report does after training."
+    time = f"the {unit_name} a step" if unit_name else "the time"
     return (
-        "Lost is the time beyond what a layer's FLOPs and bytes take at the roofline of "
+        f"Lost is {time} beyond what a layer's FLOPs and bytes take at the roofline of "
         f"{described(roofline)}."
     )
 
@@ -28,6 +29,17 @@ def described(roofline: Roofline) -> str:
     memory, cache = (scaled(roofline.bandwidths[each].bytes, "B/s") for each in (-1, 0))
     cached = f", or {cache} from a cache" * (cache != memory)
     return f"{roofline.device}: {', '.join(peaks)} and {memory}{cached}"
+
+
+def warning(costs: Costs) -> str | None:
+    if costs.work is None:
+        return "No step like these has been counted yet, so there are no FLOPs or saved tensors."
+    if costs.roofline and costs.roofline.was_busy:
+        return (
+            "Other processes were busy while the roofline was measured, so efficiencies may be "
+            "too high. The next run measures it again."
+        )
+    return None
 
 
 def estimates(costs: Costs) -> str | None:

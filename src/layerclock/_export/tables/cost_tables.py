@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -22,7 +23,7 @@ from layerclock._model.work import Costs
 
 _MOST_LINES = 8
 _UNKNOWN = "?"
-_WORK = ("Time", "Lost", "FLOPs", "Bytes", "Efficiency", "Bound by")
+_WORK = ("Lost", "FLOPs", "Bytes", "Efficiency", "Bound by")
 _MEMORY = {
     "Weights": "weights",
     "Gradients": "gradients",
@@ -30,7 +31,6 @@ _MEMORY = {
     "Saved": "saved",
     "Memory": "total",
 }
-NOT_COUNTED = "No step like these has been counted yet, so there are no FLOPs or saved tensors."
 
 
 class CostTables:
@@ -48,20 +48,19 @@ class CostTables:
     def ranked(self) -> list[tuple[str, Account]]:
         """Lines that do not overlap, with those that lose the most first."""
         lines = Outline(self._profile, self._view).lines()
-        accounts = zip((each.label for each in lines), self.accounts_of(lines), strict=True)
+        accounts = zip(map(self._name_of, lines), self.accounts_of(lines), strict=True)
         return sorted(accounts, key=lambda each: -each[1].most_lost)
 
     def accounts_of(self, lines: Sequence[Line]) -> list[Account]:
         return [self._accounts.of(each.rows, each.own) for each in lines]
 
     def render(self, unit_name: str, unit: float) -> Iterator[RenderableType]:
-        yield Text()
-        if self.costs.work is None:
-            yield plain(f"Note: {NOT_COUNTED}", "yellow")
-        else:
-            working = [each for each in self.ranked if each[1].works]
+        if warning := cost_prose.warning(self.costs):
+            yield plain(f"Note: {warning}", "yellow")
+        if working := [each for each in self.ranked if each[1].works]:
+            yield Text()
             yield self._grid(working[: self._top], _WORK, unit)
-            legend = f"Times are in {unit_name} a step. {self.legend()}"
+            legend = self.legend(unit_name)
             yield plain(_and_more(working, self._top, "that lose less") + legend, "dim")
         holding = [each for each in self.ranked if each[1].memory.total]
         if self.step.memory.total:
@@ -72,9 +71,9 @@ class CostTables:
             if legend := (more + self.memory_legend()).strip():
                 yield plain(legend, "dim")
 
-    def legend(self) -> str:
+    def legend(self, unit_name: str = "") -> str:
         sentences = (
-            cost_prose.roofline_legend(self.costs),
+            cost_prose.roofline_legend(self.costs, unit_name),
             cost_prose.estimates(self.costs),
             f"{_UNKNOWN} marks an op that cannot be counted." if self.step.uncounted else None,
         )
@@ -98,6 +97,11 @@ class CostTables:
         cells = [self._work_cells(x, unit) | self._memory_cells(x) for x in accounts]
         columns = {name: [each[name] for each in cells] for name in (*_WORK, *_MEMORY)}
         return {x: column for x, column in columns.items() if any(c.text != "-" for c in column)}
+
+    def _name_of(self, line: Line) -> str:
+        """A place in a list does not say what a layer is."""
+        is_numbered = not self._view.by_type and re.search(r"(^|/)[\d*]+$", line.path)
+        return f"{line.label} ({line.type})" if is_numbered and line.type else line.label
 
     def _grid(
         self, lines: Sequence[tuple[str, Account]], headings: Sequence[str], unit: float
@@ -124,7 +128,7 @@ class CostTables:
             "Bound by": Cell(None, account.bound or "-"),
         }
         unknown = dict.fromkeys(cells if account.uncounted else (), Cell(None, _UNKNOWN))
-        return {"Time": _cell(account.seconds, time), **cells, **unknown}
+        return cells | unknown
 
     def _memory_cells(self, account: Account) -> dict[str, Cell]:
         is_unsure = bool(account.memory.saved) and (self.costs.is_estimate or self._profile.fused)
