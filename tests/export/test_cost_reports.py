@@ -112,3 +112,11 @@ def test_compare_names_the_layer_whose_update_has_changed():
     before, after = (profile_of(TIMES | {"optimizer dense": x, "optimizer": 1}) for x in (30, 10))
     text = said(layerclock.compare(before, after))
     assert "optimizer 31 ms 11 ms -65% faster dense 30 ms 10 ms -67% faster" in text
+
+
+def test_a_long_path_loses_its_start_but_stays_its_own():
+    passes = [f"forward {'x' * 30}/{each}" for each in ("mlp", "mlp/dense", "dense")]
+    script = script_of(dict.fromkeys(passes, 5), parents=True)
+    text = str(script.count(dict.fromkeys(passes, (M, M))).profile())
+    assert "…/mlp/dense " in text
+    assert "…/dense " not in text

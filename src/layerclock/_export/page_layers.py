@@ -19,14 +19,13 @@ from layerclock._model.records import PASSES
 _OPEN_ROWS = 80  # a tree with more starts folded
 
 # The narrowest window that has room for a column. `page.css` has their widths.
-_Room = Literal["narrow", "medium", "wide"]
-_ROOMS: dict[str, _Room] = {"Total": "narrow", "Spread": "wide"}
+_Room = Literal["narrow", "medium", "wide", "widest"]
 _COSTS: dict[str, _Room] = {
-    "Lost": "medium",
+    "Lost": "wide",
     "Efficiency": "medium",
     "FLOPs": "medium",
     "Bytes": "wide",
-    "Saved": "wide",
+    "Saved": "widest",
     "Memory": "medium",
 }
 
@@ -45,17 +44,19 @@ def _columns(lines: Sequence[Line], profile: Profile) -> Iterator[_Column]:
     del figures["Share"]
     if not any(line.backward for line in lines):
         del figures["Forward"], figures["Backward"]
+    minor: _Room = "widest" if profile._costs else "wide"
+    rooms: dict[str, _Room] = {"Total": "narrow", "Spread": minor}
     for heading, cells in figures.items():
-        yield _Column(heading, cells, _ROOMS.get(heading, "medium"))
+        yield _Column(heading, cells, rooms.get(heading, "medium"))
     if any(line.optimizer for line in lines):
         yield _Column("Optimizer", [time_cell(line.optimizer, unit, "") for line in lines])
     if tables := CostTables.of(profile):
         costs = tables.cells_of(tables.accounts_of(lines), unit)
         yield from (_Column(x, costs[x], room) for x, room in _COSTS.items() if x in costs)
     params = [0 if line.own else sum(row.params for row in line.rows) for line in lines]
-    yield _Column("Params", [Cell(n, f"{n:,}" if n else "") for n in params], "wide")
+    yield _Column("Params", [Cell(n, f"{n:,}" if n else "") for n in params], minor)
     yield _Column("Type", [Cell(None, line.type) for line in lines], is_text=True)
-    yield _Column("Output", [Cell(None, _output(line)) for line in lines], "wide", is_text=True)
+    yield _Column("Output", [Cell(None, _output(line)) for line in lines], minor, is_text=True)
 
 
 def section(profile: Profile) -> Iterator[str]:

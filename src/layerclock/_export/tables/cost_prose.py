@@ -93,4 +93,4 @@ def _why(account: Account) -> str:
             f"{bound}: its ops touch {size(account.traffic)} where {size(account.bytes)} would do. "
             "Use one op for all of it, or fuse them."
         )
-    return f"{bound}, but far from that limit: its kernels are slow for these shapes, or it waits."
+    return f"{bound}, yet far from that limit: try another memory layout, size or data type."

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from rich.cells import cell_len
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -54,19 +55,21 @@ class CostTables:
     def accounts_of(self, lines: Sequence[Line]) -> list[Account]:
         return [self._accounts.of(each.rows, each.own) for each in lines]
 
-    def render(self, unit_name: str, unit: float) -> Iterator[RenderableType]:
+    def render(self, unit_name: str, unit: float, width: int) -> Iterator[RenderableType]:
         if warning := cost_prose.warning(self.costs):
             yield plain(f"Note: {warning}", "yellow")
         if working := [each for each in self.ranked if each[1].works]:
             yield Text()
-            yield self._grid(working[: self._top], _WORK, unit)
+            yield self._grid(working[: self._top], _WORK, unit, width)
             legend = self.legend(unit_name)
             yield plain(_and_more(working, self._top, "that lose less") + legend, "dim")
         holding = [each for each in self.ranked if each[1].memory.total]
         if self.step.memory.total:
             holding.sort(key=lambda each: -each[1].memory.total)
             yield Text()
-            yield self._grid([*holding[: self._top], ("all", self.step)], list(_MEMORY), unit)
+            yield self._grid(
+                [*holding[: self._top], ("all", self.step)], list(_MEMORY), unit, width
+            )
             more = _and_more(holding, self._top, "that hold less")
             if legend := (more + self.memory_legend()).strip():
                 yield plain(legend, "dim")
@@ -104,14 +107,17 @@ class CostTables:
         return f"{line.label} ({line.type})" if is_numbered and line.type else line.label
 
     def _grid(
-        self, lines: Sequence[tuple[str, Account]], headings: Sequence[str], unit: float
+        self, lines: Sequence[tuple[str, Account]], headings: Sequence[str], unit: float, width: int
     ) -> RenderableType:
         columns = self.cells_of([account for _, account in lines], unit)
         shown = [each for each in headings if each in columns]
         if [each for each in shown if each in _MEMORY] == ["Weights", "Memory"]:
             shown.remove("Memory")
         grid = new_grid(["Type" if self._view.by_type else "Layer"], shown)
-        for index, (label, _) in enumerate(lines):
+        room = width - sum(max(len(x), *(len(c.text) for c in columns[x])) + 2 for x in shown)
+        names = [name for name, _ in self.ranked]
+        for index, (name, _) in enumerate(lines):
+            label = _shortened(name, names, room)
             grid.add_row(plain(label), *(plain(columns[each][index].text) for each in shown))
         return grid
 
@@ -142,6 +148,17 @@ class CostTables:
 
 def _cell(value: float | None, shown: Callable[[Any], str]) -> Cell:
     return Cell(value, shown(value) if value else "-")
+
+
+def _shortened(path: str, paths: Sequence[str], width: int) -> str:
+    """Without the start of it, as far as the rest is its alone."""
+    shown, rest = path, path
+    while cell_len(shown) > width and "/" in rest:
+        rest = rest.partition("/")[2]
+        if sum(f"/{each}".endswith(f"/{rest}") for each in paths) > 1:
+            break
+        shown = f"…/{rest}"
+    return shown
 
 
 def _and_more(lines: Sequence[object], shown: int, which: str) -> str:

@@ -69,7 +69,7 @@ class Table(Printable):
         for note in prose.warnings(profile):
             yield plain(f"Note: {note}", "yellow")
         costs = CostTables.of(profile, None if self._is_default else view)
-        yield from costs.render(unit_name, unit) if costs else ()
+        yield from costs.render(unit_name, unit, options.max_width) if costs else ()
         if findings := [*run_prose.findings(profile), *group_prose.out_of_line(groups, profile)]:
             yield Text()
             yield from map(plain, findings)
