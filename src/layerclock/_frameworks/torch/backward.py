@@ -45,7 +45,7 @@ def _run_backward(original: Function, arguments: Any, kwargs: Any) -> Any:
     keeps_graph = bool(args[1] if len(args) > 1 else kwargs.get("keep_graph"))
     counters = _counters() if TorchSession.have_counted else []
     for counter, _ in counters:
-        counter.begin_backward()
+        counter.begin_backward(args[0] if args else ())
     with _Pass() as backward_pass:
         backward_pass.begin(roots, create_graph)
         gradients = original(roots, *args, **kwargs)

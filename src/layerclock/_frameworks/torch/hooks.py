@@ -190,6 +190,8 @@ def _begin_call(scope: Scope, starting: Sequence[TorchSession], batch: Any) -> O
     for session in starting:
         session.thread = threading.get_ident()
         session.idle_layers.note_call()
+        if session.counter and scope.input_shape:
+            session.counter.batch_shape = scope.input_shape
     return thread.tracker.begin(scope, starting, mode, batch)
 
 

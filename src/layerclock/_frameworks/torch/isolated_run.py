@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError
 from layerclock._frameworks.keras.library import libraries
-from layerclock._frameworks.torch import anatomy, instrumenting, private_torch
+from layerclock._frameworks.torch import anatomy, instrumenting, phases, private_torch
 from layerclock._frameworks.torch.keras.restore_state import VariableBackup
 from layerclock._frameworks.torch.session import sessions
 from layerclock._frameworks.torch.tensors import tensors_in
@@ -38,6 +38,7 @@ class IsolatedRun:
                 "module as it was before."
             )
         self._model, self._loss = model, loss
+        self.update: Callable[[], None] | None = None  # to follow the backward pass
         self._mode: Mode = "train" if training else "predict"
         self._weights = list(anatomy.weights_of(model))
         self.session = instrumenting.new_session(model, Selection())
@@ -62,6 +63,8 @@ class IsolatedRun:
         ):
             if (loss := self._loss()).requires_grad:
                 loss.backward()
+                if self.update:
+                    self.update()
         if torch.cuda.is_initialized():
             collector.collect_all()  # or the host would queue steps without end
 
@@ -110,4 +113,5 @@ def call(model: Any, inputs: Any) -> Any:
 
 def stand_in_loss(outputs: Any) -> Any:
     floats = [each for each in tensors_in(outputs) if each.is_floating_point()]
-    return sum((each.float().square().mean() for each in floats), torch.zeros(()))
+    with phases.scope_for("loss") or nullcontext():
+        return sum((each.float().square().mean() for each in floats), torch.zeros(()))

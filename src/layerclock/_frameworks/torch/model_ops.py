@@ -16,6 +16,7 @@ from torch.profiler import profile, record_function
 from layerclock._analysis.op_times import OpRun
 from layerclock._frameworks import op_listing
 from layerclock._frameworks.keras.library import libraries
+from layerclock._frameworks.torch import trial_updates
 from layerclock._frameworks.torch.isolated_run import IsolatedRun, call, stand_in_loss
 from layerclock._frameworks.torch.keras import model_loss
 from layerclock._model.ops import Ops
@@ -35,6 +36,12 @@ def ops(model: Any, x: Any, y: Any, layer: Any, training: bool, execution: Execu
         loss = _loss_of(model, x, training, notes)
     with ExitStack() as undo:
         run = IsolatedRun(undo, model, loss, training)
+        if training and layer == "optimizer":
+            run.update = (
+                model_loss.update_of(library, model)
+                if library and getattr(model, "optimizer", None)
+                else trial_updates.update_of(model, notes)
+            )
         wanted = op_listing.warm_up(run, layer)
         runs = _trace(run.step)
         found = run.profile()

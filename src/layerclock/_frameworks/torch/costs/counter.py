@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from collections import Counter as Multiset
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec
 
@@ -83,15 +83,16 @@ class Counter:
         self._attempt: _Attempt | None = None
         self._failures: Multiset[Hashable] = Multiset()
         self._generation = self._counted_generation = 0  # a new one makes all counts out of date
-        self._retries = 0  # after a count that ended before its backward pass
+        self._ended_early = False  # a count, before a backward pass that may still come
+        self._retries = 0
         self._saw_compiled = False
         self._weights: Hashable = None
         self._next_look = 0.0
         self._last_inference: Count | None = None
         # Of the step under way, be it counted or not:
         self._called: set[LayerNode] = set()
-        self._shape: Shape | None = None
-        self._may_train = self._has_fetched = self._is_backward_awaited = False
+        self.batch_shape: Shape | None = None
+        self._may_train = self._has_fetched = False
         self._calls_without_gradients = 0
 
     def notes(self) -> list[str]:
@@ -110,9 +111,9 @@ class Counter:
         if self._attempt:
             return self._attempt.recording.held_so_far()
         last = next((x for x in reversed(self._session.counts.all()) if x.saved), None)
-        if last is None or not self._may_train:
+        if last is None:
             return {}
-        now, then = (math.prod(filter(None, x or ())) for x in (self._shape, last.batch_shape))
+        now, then = (math.prod(filter(None, x or ())) for x in (self.batch_shape, last.batch_shape))
         return {row: size * now // then for row, size in last.saved.items()}
 
     @_contained
@@ -150,10 +151,9 @@ class Counter:
             self._attempt.warm_ups += 1
 
     @_contained
-    def begin_backward(self) -> None:
-        self._is_backward_awaited = self._session.awaits_backward
+    def begin_backward(self, gradients: Iterable[Any]) -> None:
         if self._attempt and op_log.is_watching:
-            self._attempt.recording.begin_backward()
+            self._attempt.recording.begin_backward(gradients)
 
     @_contained
     def end_backward(self, at: Position | None, keeps_graph: bool) -> None:
@@ -161,8 +161,8 @@ class Counter:
             attempt.has_had_backward = attempt.recording.has_backward
             if keeps_graph or not attempt.has_had_backward:
                 return
-        elif self._is_backward_awaited and self._may_train and self._retries < _MOST_ATTEMPTS:
-            self._retries += not any(each.has_backward for each in self._session.counts.all())
+        elif self._may_train and self._ended_early and self._retries < _MOST_ATTEMPTS:
+            self._retries, self._ended_early = self._retries + 1, False
         if not _is_in_block(at):
             self.end_step()
 
@@ -235,7 +235,7 @@ class Counter:
                     self._finish()
         if not self._called and at.owner:
             self._look_at_weights(model)
-            mode, self._shape = at.owner.mode, scope.input_shape
+            mode = at.owner.mode
             kind = self._generation, self._retries * has_gradients, has_gradients, is_training
             self._start(tracker, (*kind, mode, node), at, scope.input_shape)
         self._called.add(node)
@@ -285,6 +285,8 @@ class Counter:
         start, counts = time.monotonic(), self._session.counts
         count = attempt.recording.close(joins_calls)
         self._memory.note_gradients(self._session.model())
+        if attempt.has_gradients:
+            self._ended_early = not count.has_backward
         if not count.has_backward:
             self._last_inference = count
         elif attempt.earlier_calls and self._last_inference:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import traceback
 from contextlib import suppress
 
+import torch
+
 from layerclock._frameworks import out_of_memory
 from layerclock._frameworks.torch.costs.counter import Counter
 from layerclock._model.records import Payer
@@ -19,7 +21,8 @@ def explain(error: BaseException, session: Session, counter: Counter, payer: Pay
             return
         if (row := _innermost_row(error, session)) is not None:
             payer = payer._replace(layers=(row,))
-        saved = {} if payer.phase == "optimizer" else counter.saved_now()
+        has_graph = payer.backward or torch.is_grad_enabled() or counter.recording
+        saved = counter.saved_now() if has_graph and payer.phase != "optimizer" else {}
     out_of_memory.add_note(error, session, payer, saved)
 
 

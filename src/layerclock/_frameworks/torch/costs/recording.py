@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from layerclock._analysis.ledger import Access, Count, Ledger, Tensor
 from layerclock._frameworks.torch import anatomy, private_torch
@@ -58,8 +58,11 @@ class Recording:
             self._trained.add(call)
             self._forward_end = self._pass_start or self._forward_end
 
-    def begin_backward(self) -> None:
-        self._pass_start = op_log.length(), op_log.live_storages()
+    def begin_backward(self, gradients: Iterable[Any]) -> None:
+        """The gradients that it starts from are alive too, and were not saved."""
+        given = {private_torch.storage_id(each) for each in gradients if each is not None}
+        alive = {key: size for key, size in op_log.live_storages().items() if key not in given}
+        self._pass_start = op_log.length(), alive
 
     def hide(self, payer: Payer, what: str) -> None:
         """It does work that the log cannot show."""
@@ -75,11 +78,14 @@ class Recording:
                 books.ledger.call(row)
         for op, is_outermost, payer in self._ops(others):
             books.enter(op, is_outermost, payer)
-        for payer, what in self._hidden:
-            books.cannot_see(payer, what)
+        books.hidden.update(self._hidden)
+        mirrors = {x.payer.layers: x.payer for x in self._moves if x.payer and x.payer.backward}
+        for payer, what in books.hidden:  # its gradient may be as hidden
+            for each in (payer, mirrors.get(payer.layers, payer)):
+                books.ledger.cannot_count(each, what)
         if self._forward_end:
             books.keep_saved(*self._forward_end, op_log.live_storages())
-        return books.close(self._mode, self._batch_shape)
+        return books.ledger.close("eager", self._mode, self._batch_shape)
 
     def held_so_far(self) -> Counter[int | None]:
         """For a pass that has failed: the bytes that are alive, by the row that made them."""
@@ -122,8 +128,7 @@ class _Books:
         self._first_readers: dict[int, Payer] = {}
         self._unwritten: dict[int, Payer] = {}  # allocated, and not yet written by any op
         self._in_numpy: set[tuple[int, ...]] = set()
-        self._hidden: set[tuple[Payer, str]] = set()
-        self._backward: dict[tuple[int, ...], Payer] = {}
+        self.hidden: set[tuple[Payer, str]] = set()  # work that is no op, with its name
 
     def enter(self, op: Op, is_outermost: bool, payer: Payer) -> None:
         arguments = operands_in(op.arguments)
@@ -134,8 +139,6 @@ class _Books:
         reads, writes = ([], []) if _leaves_for_numpy(op) else kernels.accesses(op)
         for each in (*arguments, *op.results) if payer.in_model or writes else ():
             self._tensor(each)
-        if payer.backward:
-            self._backward[payer.layers] = payer
         self._look_for_foreign_work(op, is_outermost, payer, reads, writes)
         if (found := flops.of(op)) is None:
             self.ledger.cannot_count(payer, op.name.removeprefix("aten::"))
@@ -144,9 +147,6 @@ class _Books:
         for each in reads:
             self._last_reads[each.storage] = op.number, payer
             self._first_readers.setdefault(each.storage, payer)
-
-    def cannot_see(self, payer: Payer, what: str) -> None:
-        self._hidden.add((payer, what))
 
     def keep_saved(self, first_op: int, before: dict[int, int], after: dict[int, int]) -> None:
         """Saved is what was alive as the backward pass began, and what that then read or freed.
@@ -166,13 +166,6 @@ class _Books:
             payer = self._makers.get(storage) or self._first_readers.get(storage)
             if payer and not payer.backward:
                 self._keep(payer, storage, size)
-
-    def close(self, mode: Mode | None, batch_shape: Shape | None) -> Count:
-        for payer, what in self._hidden:
-            self.ledger.cannot_count(payer, what)
-            if mirror := self._backward.get(payer.layers):
-                self.ledger.cannot_count(mirror, what)
-        return self.ledger.close("eager", mode, batch_shape)
 
     def _keep(self, payer: Payer, storage: int, size: int) -> None:
         """FSDP shrinks a storage to nothing, and does not free it."""
@@ -200,7 +193,7 @@ class _Books:
         elif op.name == "aten::lift_fresh":  # as in `torch.from_numpy` and `torch.tensor`
             writes = results
             if payer.layers in self._in_numpy and any(_is_activation(x) for x in results):
-                self.cannot_see(payer, _NUMPY)
+                self.hidden.add((payer, _NUMPY))
         elif kernels.only_allocates(op) and is_outermost:
             self._unwritten.update((each.storage, payer) for each in results)
         elif not op.name.startswith("aten::"):  # the schema of a collective shows no writes
@@ -209,7 +202,7 @@ class _Books:
             self._unwritten.pop(each.storage, None)
         for each in reads:
             if maker := self._unwritten.pop(each.storage, None):
-                self.cannot_see(maker, _FOREIGN)
+                self.hidden.add((maker, _FOREIGN))
 
 
 def _is_activation(operand: Operand) -> bool:

@@ -1,4 +1,4 @@
-"""What `layerclock.ops` differentiates in a Keras model."""
+"""What `layerclock.ops` differentiates in a Keras model, and how it updates it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
 from layerclock._errors import LayerclockError
@@ -34,6 +35,20 @@ def loss_of(
         return model.compute_loss(x, y, outputs) if has_loss else stand_in_loss(outputs)
 
     return loss
+
+
+def update_of(library: KerasLibrary, model: Any) -> Callable[[], None]:
+    """A new optimizer like the model's own updates copies of the weights."""
+    optimizer = type(model.optimizer).from_config(model.optimizer.get_config())
+    weights = list(model.trainable_weights)
+    copies = [library.module.Variable(x.value.detach().clone(), name=x.name) for x in weights]
+    optimizer.build(copies)
+
+    def update() -> None:
+        with torch.no_grad():
+            optimizer.apply([each.value.grad for each in weights], copies)
+
+    return update
 
 
 def _as_tensors(library: KerasLibrary, batch: Any) -> Any:
