@@ -35,6 +35,7 @@ def ops(
         x: One batch of inputs. In PyTorch, a tuple or a dict holds several arguments.
         y: Its labels. Without them, the backward pass starts from a stand-in loss.
         layer: List only this layer and those in it: a name, a path or the layer itself.
+            The name of a phase, such as "optimizer", lists that phase.
         training: False lists the ops of inference.
         execution: "eager", "graph" or "xla". By default, as the model was compiled.
     """

@@ -4,7 +4,7 @@ import pytest
 from made_up import ODD_NAMES, Script
 
 import layerclock
-from layerclock._analysis.op_times import OpRun, assign
+from layerclock._analysis.op_times import OpRun, assign, assign_to_phase
 
 MS = 1_000_000
 
@@ -53,6 +53,23 @@ def test_a_kernel_on_a_gpu_goes_by_its_launch():
     found = listed(("Late", 15, 17, {"launched": 11 * MS}))
     assert milliseconds(found["b"].forward) == [("Late", 2)]
     assert found["a"].backward.ops == ()
+
+
+def test_a_phase_is_listed_whole_whichever_layers_it_works_for():
+    script = Script(["a", "b"])
+    script.step({"forward a": 4, "backward a": 6, "optimizer a": 6, "optimizer": 4})
+    profile = script.profile()
+    steps = script.journal.snapshot().best("train").shown.latest
+    spans = [("MatMul", 5, 9), ("Sqrt", 10, 15), ("Sqrt", 16, 19), ("Mul", 19, 20)]
+    runs = [OpRun(kind, kind, start * MS, end * MS) for kind, start, end in spans]
+
+    def phase(name):
+        return layerclock.Ops((assign_to_phase(runs, steps, script.journal.payers, name),), profile)
+
+    assert milliseconds(phase("optimizer")["optimizer"].forward) == [("Sqrt", 8), ("Mul", 1)]
+    assert str(phase("optimizer")).endswith("Of the optimizer phase, 80% is Sqrt.")
+    assert milliseconds(phase("backward")["backward"].backward) == [("MatMul", 4)]
+    assert "metrics: no such phase ran" in str(phase("metrics"))
 
 
 @pytest.mark.parametrize("name", [*ODD_NAMES, "\x1b[2J"])

@@ -1,9 +1,9 @@
-"""Give each op that a profiler saw to the layer and pass between whose markers it ran."""
+"""Give each op that a profiler saw to the layer or phase between whose markers it ran."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from layerclock._analysis.intervals import Intervals
 from layerclock._analysis.statistics import Statistics
-from layerclock._model.ops import LayerOps, Op, PassOps
+from layerclock._model.ops import PHASE, LayerOps, Op, PassOps
 from layerclock._model.profile import Row
 from layerclock._model.records import Payer, Phase
 
@@ -64,30 +64,46 @@ def assign(
     rows: Mapping[int, Row],
 ) -> list[LayerOps]:
     """The ops of each of `rows`, which are keyed as in `Payer.layers`, in the order given."""
+    passes = _passes(runs, steps, payers, lambda payer: payer.layers[-1] if payer.layers else None)
+    return [
+        LayerOps(row.path, row.type, passes.get((n, False)), passes.get((n, True)), row.note)
+        for n, row in rows.items()
+    ]
+
+
+def assign_to_phase(
+    runs: Sequence[OpRun], steps: Iterable[Intervals], payers: Sequence[Payer], phase: Phase
+) -> LayerOps:
+    """All the ops of one phase, whichever layers they are in."""
+    passes = _passes(runs, steps, payers, lambda payer: 0 if payer.phase == phase else None)
+    note = None if passes else "no such phase ran in these steps"
+    return LayerOps(phase, PHASE, passes.get((0, False)), passes.get((0, True)), note)
+
+
+def _passes(
+    runs: Sequence[OpRun],
+    steps: Iterable[Intervals],
+    payers: Sequence[Payer],
+    key_of: Callable[[Payer], int | None],
+) -> dict[tuple[int, bool], PassOps]:
+    """By a payer's key, and whether the pass is backward. A payer without a key is left out."""
     runs = sorted(runs, key=_moment)
     moments = np.array(list(map(_moment, runs)), np.int64)
-    pass_times: dict[tuple[int, Phase], _PassTimes] = defaultdict(_PassTimes)
+    pass_times: dict[tuple[int, bool], _PassTimes] = defaultdict(_PassTimes)
     for step, intervals in enumerate(steps):
         firsts = np.searchsorted(moments, intervals.host_starts).tolist()
         lasts = np.searchsorted(moments, intervals.host_ends).tolist()
         for index, payer in enumerate(payers[number] for number in intervals.payers.tolist()):
-            if not payer.layers:
+            if (key := key_of(payer)) is None:
                 continue
-            times = pass_times[payer.layers[-1], payer.layers_pass]
+            times = pass_times[key, payer.backward]
             times.whole[step] += int(intervals.lengths[index])
             bounds = int(intervals.host_starts[index]), int(intervals.host_ends[index])
             inside = _within(runs[firsts[index] : lasts[index]], *bounds)
             for run, nanoseconds in zip(inside, _apportion(inside), strict=True):
                 times.seconds[step][run.type, run.holds] += nanoseconds
                 times.names[run.type, run.holds][run.name] += 1
-
-    passes = {key: times.close() for key, times in pass_times.items()}
-    return [
-        LayerOps(
-            row.path, row.type, passes.get((n, "forward")), passes.get((n, "backward")), row.note
-        )
-        for n, row in rows.items()
-    ]
+    return {key: times.close() for key, times in pass_times.items()}
 
 
 def _moment(run: OpRun) -> int:

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from layerclock._analysis.costs import with_descendants
-from layerclock._analysis.op_times import OpRun, assign
+from layerclock._analysis.op_times import OpRun, assign, assign_to_phase
 from layerclock._errors import UnknownNameError
 from layerclock._model.ops import Ops
 from layerclock._model.profile import Profile
+from layerclock._model.records import PHASES
 from layerclock._runtime.session import Session
 
 _WARM_UP_STEPS = 2
@@ -38,7 +39,7 @@ def stand_in_note(has_labels: bool) -> str:
 
 
 def warm_up(run: Run, layer: Any) -> str | None:
-    """Return the path of `layer`, which is a name, a path, a layer or None."""
+    """Return the path or phase that `layer` means: a name, a path, a layer, a phase or None."""
     for _ in range(_WARM_UP_STEPS):
         run.step()
     path = _path_of(layer, run)
@@ -50,6 +51,8 @@ def listed(profile: Profile, runs: Sequence[OpRun], run: Run, wanted: str | None
     journal = run.session.journal
     series = journal.snapshot().best(profile.mode)
     assert series is not None
+    if wanted in PHASES and wanted not in profile:
+        return Ops((assign_to_phase(runs, series.shown.latest, journal.payers, wanted),), profile)
     numbers = {path: number for number, path in run.session.tree.timed_paths().items()}
     paths = with_descendants(profile.layers, wanted or "")
     rows = {numbers[row.path]: row for row in profile.layers if row.path in paths}
@@ -57,8 +60,11 @@ def listed(profile: Profile, runs: Sequence[OpRun], run: Run, wanted: str | None
 
 
 def _path_of(layer: Any, run: Run) -> str | None:
-    if layer is None or isinstance(layer, str):
-        return layer if layer is None else run.profile()[layer].path
+    if layer is None:
+        return None
+    if isinstance(layer, str):
+        profile = run.profile()  # a layer that is named like a phase comes first
+        return layer if layer in PHASES and layer not in profile else profile[layer].path
     if (node := run.session.tree.node_of(layer)) and node.path:
         return node.path
     raise UnknownNameError(

@@ -13,6 +13,8 @@ from layerclock._model.profile import Profile, Timing
 if TYPE_CHECKING:
     from layerclock._export.tables.op_table import OpTable
 
+PHASE = "phase"  # the type of a phase that is listed in place of layers
+
 
 @dataclass(frozen=True)
 class Op:
@@ -36,6 +38,8 @@ class PassOps:
 
 @dataclass(frozen=True)
 class LayerOps:
+    """A phase is listed like a layer. Its ops are in `forward`, unless they are gradients."""
+
     path: str
     type: str
     forward: PassOps | None
@@ -51,11 +55,12 @@ class Ops(Displayable):
     profile: Profile  # of the same steps
 
     def __getitem__(self, key: str) -> LayerOps:
-        path = self.profile[key].path
+        is_listed = any(layer.path == key for layer in self.layers)
+        path = key if is_listed else self.profile[key].path
         if found := next((layer for layer in self.layers if layer.path == path), None):
             return found
         nearest = suggest(key, [layer.path for layer in self.layers])
-        raise UnknownNameError(f"{key!r} lies outside the layer that was asked for. {nearest}")
+        raise UnknownNameError(f"{key!r} lies outside what was asked for. {nearest}")
 
     def __iter__(self) -> Iterator[LayerOps]:
         return iter(self.layers)

@@ -12,7 +12,7 @@ from rich.text import Text
 from layerclock._export.tables import prose
 from layerclock._export.tables.printing import Printable, new_grid
 from layerclock._export.text import counted, in_unit, percent, plain, unit_for
-from layerclock._model.ops import LayerOps, Op, Ops, PassOps
+from layerclock._model.ops import PHASE, LayerOps, Op, Ops, PassOps
 from layerclock._model.records import PASSES
 
 _MOST_PASSES = 8
@@ -25,6 +25,11 @@ class _Pass(NamedTuple):
     layer: LayerOps
     name: str
     found: PassOps
+
+    @property
+    def is_whole_phase(self) -> bool:
+        """The loss has two passes, where the optimizer has nothing to tell apart."""
+        return self.layer.type == PHASE and not (self.layer.forward and self.layer.backward)
 
     def seconds(self, op: Op) -> float:
         """In a step of this pass, be it one in which the op does not run."""
@@ -55,7 +60,9 @@ class OpTable(Printable):
             yield self._grid(shown, unit)
             yield plain(
                 f"Times are medians in {unit_name} a step, over {profile.step.count} steps under "
-                "the framework's profiler. A pass leaves out the layers in it.",
+                "the framework's profiler."
+                + " A pass leaves out the layers in it."
+                * (shown[0].layer.type != PHASE),
                 "dim",
             )
         if hidden := len(passes) - len(shown):
@@ -77,7 +84,7 @@ class OpTable(Printable):
         for each in passes:
             if grid.rows:
                 grid.add_row()
-            title = plain(f"{each.layer.path}, {each.name}", "bold")
+            title = plain(each.layer.path + f", {each.name}" * (not each.is_whole_phase), "bold")
             grid.add_row(title, "", plain(in_unit(each.found.time.median, unit), "bold"))
             for label, calls, seconds, holds in self._lines(each):
                 cells = [f"  {label}", calls, in_unit(seconds, unit), percent(each.share(seconds))]
@@ -107,4 +114,6 @@ def _verdict(slowest: _Pass) -> str:
         if (covered := covered + share) >= _DOMINANT:
             break
     layer = slowest.layer
+    if slowest.is_whole_phase:
+        return f"Of the {layer.path} phase, {', '.join(named)}."
     return f"Of the {slowest.name} pass of {layer.path} ({layer.type}), {', '.join(named)}."
