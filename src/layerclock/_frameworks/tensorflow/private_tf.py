@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.data.experimental.ops import distribute as data_distribute
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.distribute import distribute_lib, input_lib, mirrored_run
 from tensorflow.python.eager import (
@@ -27,22 +29,24 @@ from tensorflow.python.eager.polymorphic_function.atomic_function import (
     AtomicFunction,
     InterpolateRuntimeError,
 )
-from tensorflow.python.framework import constant_op, kernels, op_def_registry, ops
+from tensorflow.python.framework import constant_op, dtypes, kernels, op_def_registry, ops
 from tensorflow.python.framework.errors import OpError
 from tensorflow.python.framework.tensor import TensorSpec
 from tensorflow.python.ops import (
+    control_flow_util,
     gen_math_ops,
     gradients_util,
     handle_data_util,
+    resource_variable_ops,
     stateful_random_ops,
 )
 from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 from tensorflow.python.profiler import trace
 from tensorflow.python.saved_model import save_context
 
-from layerclock._frameworks.patching import Function, wrap
+from layerclock._frameworks.patching import Function, patch, wrap
 
-__all__ = ["FunctionDef", "NodeDef"]
+__all__ = ["AttrValue", "FunctionDef", "NodeDef"]
 
 EagerTensor = ops.EagerTensor
 shape_of: Callable[[Any], tuple[int, ...]] = EagerTensor._shape_tuple
@@ -79,6 +83,8 @@ REPLICA_CALLS = [(mirrored_run, "_call_for_each_replica")]
 # (context, function, args, kwargs) has the main thread run the function for all replicas.
 MERGE_CALLS = [(mirrored_run._MirroredReplicaContext, "_merge_call")]
 STRATEGY_RUNS = [(distribute_lib.StrategyBase, "run")]
+# (strategy, variable, function, ...) runs the function on each copy of the variable.
+UPDATES = [(distribute_lib.StrategyExtendedV2, "update")]
 DATA_METHODS = [
     (iterator, name)
     for iterator in (OwnedIterator, input_lib.DistributedIteratorBase)
@@ -137,6 +143,71 @@ def op_callbacks() -> list[Function]:
     return callbacks
 
 
+# Single ops
+
+
+def hook_eager_ops(undo: ExitStack, hook: Function) -> None:
+    """`hook(type, inputs, outputs, attrs)` hears each op that has run, and no function.
+
+    Op callbacks would miss the slow path, and be given a variable's value without the variable.
+    """
+
+    def tell(op_type: str, inputs: Sequence[Any], outputs: Any, attrs: Sequence[Any]) -> None:
+        hook(op_type, inputs, outputs or (), dict(zip(attrs[::2], attrs[1::2], strict=False)))
+
+    def fast(original: Function, current: Any, op_type: str, name: Any, *rest: Any) -> Any:
+        outputs, arguments = original(current, op_type, name, *rest), _arguments_of(op_type)
+        inputs = [
+            each
+            for is_list, value in zip(arguments or (), rest, strict=False)
+            for each in (value if is_list else [value])
+        ]
+        listed = [outputs] if isinstance(outputs, EagerTensor) else outputs
+        flat = [x for each in listed or () for x in (each if isinstance(each, list) else [each])]
+        tell(op_type, inputs, flat, rest[len(arguments or ()) :])
+        return outputs
+
+    def slow(
+        original: Function,
+        op_name: Any,
+        num_outputs: int,
+        inputs: Any,
+        attrs: Any,
+        *rest: Any,
+        **more: Any,
+    ) -> Any:
+        outputs = original(op_name, num_outputs, inputs, attrs, *rest, **more)
+        op_type = op_name.decode() if isinstance(op_name, bytes) else op_name
+        if _arguments_of(op_type) is not None:
+            tell(op_type, inputs, outputs, attrs or ())
+        return outputs
+
+    patch(undo, pywrap_tfe, "TFE_Py_FastPathExecute", fast)
+    patch(undo, execute, "execute", slow)
+
+
+def _arguments_of(op_type: str) -> list[bool] | None:
+    """Whether each input of an op is a list. None for a function."""
+    if (signature := op_def_registry.get(op_type)) is None:
+        return None
+    return [bool(each.number_attr or each.type_list_attr) for each in signature.input_arg]
+
+
+def run_on_cpu(
+    op_type: str, arrays: list[Any], attrs: Mapping[str, Any], results: int
+) -> list[Any]:
+    """From arrays to arrays, unseen by any tape or hook."""
+    flat = tuple(each for pair in attrs.items() for each in pair)
+    with ops.device("CPU:0"):
+        inputs = [constant_op.constant(each) for each in arrays]
+        outputs = execute.quick_execute(op_type.encode(), results, inputs, flat, context.context())
+    return [each._numpy() for each in outputs]
+
+
+def add_op(graph: Any, op_type: str, inputs: list[Any], attrs: Mapping[str, Any]) -> Any:
+    return graph._create_op_internal(op_type, inputs, attrs=attrs, compute_device=False)
+
+
 # Modules, devices and seeds
 
 TfFunction = polymorphic_function.Function
@@ -154,6 +225,32 @@ def handles_of(weights: Iterable[Any]) -> Iterator[Any]:
         variable = getattr(weight, "_value", weight)
         for part in getattr(variable, "_values", [variable]):
             yield getattr(part, "_handle", None)
+
+
+def held_in(handle: Any) -> tuple[Any, tuple[int, ...] | None] | None:
+    """The dtype and shape of the variable that an eager handle refers to."""
+    data = getattr(handle, "_handle_data", None)
+    if data is None or not data.shape_and_type:
+        return None
+    shape, dtype = data.shape_and_type[0].shape, data.shape_and_type[0].dtype
+    sizes = tuple(each.size for each in shape.dim)
+    return dtypes.as_dtype(dtype), None if shape.unknown_rank or -1 in sizes else sizes
+
+
+def variable_id(weight: Any) -> str | None:
+    """The same for a variable of Keras's and the one of TensorFlow's that it wraps."""
+    return getattr(getattr(weight, "_value", weight), "_unique_id", None)
+
+
+def plain_variable(value: Any) -> Any:
+    """One that no strategy mirrors."""
+    return resource_variable_ops.ResourceVariable(value, trainable=False)
+
+
+def batch_size_of(dataset: Any) -> int | None:
+    """From the definition of a dataset, none of which is read. None if that does not show it."""
+    size = int(data_distribute.compute_batch_size(dataset))
+    return size if size > 0 else None
 
 
 def is_default_strategy(strategy: Any) -> bool:
@@ -201,6 +298,21 @@ def has_been_traced(function: Any, depth: int = 6) -> bool:
         return False
     inner = inspect.getclosurevars(function).nonlocals.values()
     return any(has_been_traced(each, depth - 1) for each in inner)
+
+
+def is_tracing() -> bool:
+    """True too under `tf.init_scope`, where ops run eagerly."""
+    return bool(ops.inside_function())
+
+
+def is_initializer(function: Any) -> bool:
+    """Whether it gives their first values to the variables that a trace has made."""
+    return bool(function.name.startswith(b"__inference_initialize_variables_"))
+
+
+def is_for_xla() -> bool:
+    """Whether XLA will compile the graph that is being traced."""
+    return bool(control_flow_util.GraphOrParentsInXlaContext(default_graph()))
 
 
 def op_count(graph: Any) -> int:

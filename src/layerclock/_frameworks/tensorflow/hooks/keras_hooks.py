@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import weakref
 from contextlib import ExitStack
+from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
 from layerclock._frameworks.keras import lifecycle_hooks, step_functions
 from layerclock._frameworks.keras.library import KerasLibrary
 from layerclock._frameworks.patching import Function
+from layerclock._frameworks.tensorflow.costs import counting
 from layerclock._frameworks.tensorflow.hooks import batch_copies, phase_hooks
 from layerclock._frameworks.tensorflow.hooks.scopes import Inside, LayerCall, first_shape
 from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker, current_tracker
@@ -75,7 +77,9 @@ def _step(model: weakref.ref[Any], original: Function, data: Any) -> Any:
         return original(data)
     if tracker.positions and model().run_eagerly:  # type: ignore[union-attr]
         batch_copies.wait_for(data, session)
-    facts = {"input_shape": first_shape(data)}
+    facts = {"input_shape": (shape := first_shape(data))}
+    if session.may_count:
+        original = partial(counting.keras_step, tracker, session, shape, original)
     return call_inside(session, tracker, Kind.STEP, facts, original, (data,), {})
 
 

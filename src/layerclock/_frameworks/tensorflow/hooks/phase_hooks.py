@@ -19,7 +19,7 @@ from layerclock._frameworks.tensorflow.hooks.scopes import Inside
 from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker, current_tracker
 from layerclock._frameworks.tensorflow.hooks.transitions import call_inside
 from layerclock._frameworks.tensorflow.markers.analysis import SMALL
-from layerclock._frameworks.tensorflow.session import TensorFlowSession
+from layerclock._frameworks.tensorflow.session import TensorFlowSession, sessions
 from layerclock._model.records import Phase
 from layerclock._runtime.scopes import Kind, Scope
 
@@ -48,6 +48,9 @@ def _convert(original: Function, value: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def _in_phase(phase: Phase, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if phase == "optimizer" and args:  # in the user's own loop, the model does not hold it
+        for each in [x for x in list(sessions.values()) if x.selection.costs]:
+            each.optimizers[id(args[0])] = args[0]
     tracker = current_tracker()
     stack = tracker.group.stack
     outside_steps = isinstance(tracker, EagerTracker) and not tracker.positions

@@ -10,6 +10,7 @@ import tensorflow as tf
 from layerclock import _core
 from layerclock._frameworks.keras.library import libraries
 from layerclock._frameworks.tensorflow import private_tf
+from layerclock._frameworks.tensorflow.costs import counting, out_of_memory
 from layerclock._frameworks.tensorflow.hooks import batch_copies, op_labels
 from layerclock._frameworks.tensorflow.hooks.op_groups import OpGroup
 from layerclock._frameworks.tensorflow.hooks.trackers import (
@@ -36,6 +37,7 @@ class Inside:
     _tracker: Tracker | None = None  # once it is entered
     _sample: sampling.Sample | None = None
     _labels_ops = False
+    outputs: Any = None  # of a layer
 
     def __init__(self, scope: Scope | None) -> None:
         self._scope = scope
@@ -51,18 +53,25 @@ class Inside:
                 self._labels_ops = op_labels.start_labelling_eager_ops()
             self._group = OpGroup.next((*self._outer, scope), tracker.within, enters=True)
             tracker.move(self._group)
+            may_count = scope.kind in _STARTS_STEPS and not tracker.within
+            if isinstance(tracker, EagerTracker) and (may_count or tracker.counts):
+                counting.begin_scope(tracker, scope)
         except BaseException:  # Ctrl-C must not leave the tracker inside
             self._leave(failed=True)
             raise
         return self
 
     @_core.repeat_if_interrupted
-    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: Any = None, *_: Any) -> None:
+        if error is not None and isinstance(self._tracker, EagerTracker):
+            out_of_memory.note_eager(error, self._tracker)
         self._leave(failed=kind is not None)
 
     def _leave(self, failed: bool) -> None:
         if self._tracker is not None:
             self._tracker.move(OpGroup.next(self._outer, self._tracker.within), failed)
+            if isinstance(self._tracker, EagerTracker) and self._tracker.counts and self._scope:
+                counting.end_scope(self._tracker, self._scope, self.outputs, failed)
             if self._labels_ops:
                 op_labels.stop_labelling_eager_ops()
             if self._sample:
@@ -86,8 +95,6 @@ def mode_by_tape() -> Mode:
 
 class LayerCall(Inside):
     """The call of a layer or a module. The block sets `outputs`."""
-
-    outputs: Any = None
 
     def __init__(self, layer: Any, args: Any, kwargs: Any) -> None:
         self._scope, self._inputs = _scope_for(layer, args, kwargs), args[:1]

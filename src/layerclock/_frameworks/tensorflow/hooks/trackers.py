@@ -29,6 +29,7 @@ from layerclock._runtime.streams import SharedStream
 from layerclock._runtime.tracker import ThreadTracker
 
 if TYPE_CHECKING:
+    from layerclock._frameworks.tensorflow.costs.step_count import StepCount
     from layerclock._frameworks.tensorflow.hooks.gradient_hooks import BackwardPass
 
 
@@ -62,6 +63,7 @@ class EagerTracker(Tracker, ThreadTracker):
         Tracker.__init__(self)
         ThreadTracker.__init__(self)
         self.untimed_call: tuple[str, Scope] | None = None  # of the function that ran last
+        self.counts: dict[Session, StepCount] = {}  # of the steps that are being counted
         self._profiled_until = 0
 
     @cached_property

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -17,6 +18,7 @@ from layerclock import _core
 from layerclock._errors import gist, log
 from layerclock._frameworks.patching import Function, patch_all
 from layerclock._frameworks.tensorflow import gpus, private_tf
+from layerclock._frameworks.tensorflow.costs import counting, out_of_memory
 from layerclock._frameworks.tensorflow.hooks import batch_copies
 from layerclock._frameworks.tensorflow.hooks.scopes import mode_by_tape
 from layerclock._frameworks.tensorflow.hooks.trackers import (
@@ -61,7 +63,21 @@ def _call_function(original: Function, function: Any, *tensors: Any) -> Any:
     if not private_tf.executing_eagerly():
         return original(function, *tensors)
     tracker = eager_tracker()
+    try:
+        return _call_eagerly(original, function, tensors, tracker)
+    except BaseException as error:
+        out_of_memory.note_traced(error, tracker, function)
+        counting.abandon(tracker)
+        raise
+
+
+def _call_eagerly(
+    original: Function, function: Any, tensors: Sequence[Any], tracker: EagerTracker
+) -> Any:
     traced = traced_functions.traced_function_of(function, tensors, tracker)
+    if traced is None and tracker.counts:
+        run = partial(original, function, *tensors)
+        return counting.function_call(tracker, function, tensors, None, tracker.group.stack, run)
     if traced is None:
         return original(function, *tensors)
     alone = traced.called[0] if len(traced.called) == 1 else None
@@ -97,6 +113,14 @@ def _call_as_step(call: _Call) -> Any:
 
 
 def _call(call: _Call, stack: Stack) -> Any:
+    _, function, tensors, traced, tracker = call
+    if traced.costed or tracker.counts:
+        run = partial(_call_marked, call, stack)
+        return counting.function_call(tracker, function, tensors, traced, stack, run)
+    return _call_marked(call, stack)
+
+
+def _call_marked(call: _Call, stack: Stack) -> Any:
     original, function, tensors, traced, tracker = call
     last_stack, marked, off = traced.last_call
     if stack is not last_stack:
@@ -133,6 +157,10 @@ def _run(call: _Call, stack: Stack, marked: MarkedFunction, off: bool) -> Any:
             outputs = with_fresh_tracker(private_tf.execute_instead, *arguments)
     except BaseException as error:
         refused = isinstance(error, tf.errors.OpError) and not (marked.has_run or off)
+        # XLA has by then freed the variables that it updates in place, so a second run would crash.
+        refused &= not (
+            traced.holds_compiled and isinstance(error, tf.errors.ResourceExhaustedError)
+        )
         fired = _markers_fired(first_record, tracker.thread_id) if refused else set()
         lost_batch = refused and fired == {"graph"} and _only_fetched_a_batch(error, stack)
         if not (lost_batch or (refused and not fired)):

@@ -42,7 +42,7 @@ def has_moves(library: FunctionLibrary, name: str, context: Stack) -> bool:
 
 def in_source_order(flow: Dataflow, analysis: Analysis) -> list[Node | Boundary]:
     """The nodes that do work, and the calls that happen."""
-    everything = in_dependency_order(flow.nodes, analysis.working, _reached(flow, analysis))
+    everything = in_dependency_order(flow.nodes, analysis.working, reached(flow, analysis))
     return [item for item in everything if isinstance(item, Boundary) or item in analysis.working]
 
 
@@ -61,7 +61,7 @@ def schedule(
     items = in_source_order(flow, analysis)
     ranks = {item: rank for rank, item in enumerate(items)}
     return [
-        (ops, _cut(ops, context, alone, _imports(ops, analysis, ranks), starts_with_data))
+        (ops, _cut(ops, context, alone, _imports(ops, analysis, ranks), starts_with_data, flow.xla))
         for ops in divide(items, context)
     ]
 
@@ -72,9 +72,12 @@ def _cut(
     alone: Collection[Node],
     imports: Mapping[Node, list[Value]],
     starts_with_data: bool,
+    xla: bool,
 ) -> list[Segment]:
     @cache
     def positions_at(stack: Stack) -> Positions:
+        if xla:  # markers between the updates would keep XLA from fusing the optimizer
+            stack = tuple(scope for scope in stack if scope.kind is not Kind.UPDATE)
         return {r: at for r, at in locate(stack).items() if replica_ops.replica in (None, r.index)}
 
     segments = [Segment(positions_at(context))]
@@ -135,7 +138,7 @@ def _imports(
     return imports
 
 
-def _reached(flow: Dataflow, analysis: Analysis) -> list[Boundary]:
+def reached(flow: Dataflow, analysis: Analysis) -> list[Boundary]:
     """A call happened if it did work or a result of it is used, or the same holds for a callee."""
     used = {w for w in flow.boundaries if not analysis.live_values.isdisjoint(w.results)}
     items: list[Node | Boundary] = [*analysis.working, *used]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import tensorflow as tf
 
@@ -51,7 +51,7 @@ class TracedFunction:
         self.has_labels = bool(scopes)
         self.has_backward = any(scope.backward for scope in scopes)
         self.has_seeded_ops = self.has_labels and library.has_seeded_ops()
-        calls = [scope for scope in scopes if scope.subject]
+        calls = [scope for scope in scopes if scope.subject and scope.kind is not Kind.UPDATE]
         self._called = [scope.subject for scope in calls]  # layers, and the models of regions
         self._started = [  # the layers whose forward pass it holds
             scope.subject
@@ -71,11 +71,14 @@ class TracedFunction:
         self.must_stay_apart = False  # markers after fusion have turned out not to do
         self.called: tuple[TensorFlowSession, ...] = ()
         self.started: tuple[TensorFlowSession, ...] = ()  # of those, with a forward pass in it
+        self.costed: tuple[TensorFlowSession, ...] = ()  # of those, with `costs=True`
+        self.counted_for: WeakSet[TensorFlowSession] = WeakSet()
         self.checked = -1  # the `changes` of the registry when `called` was worked out
 
     def find_sessions(self) -> None:
         self.checked, self.last_call = sessions.changes, NO_CALL
         self.called, self.started = _holding(self._called), _holding(self._started)
+        self.costed = tuple(each for each in self.started if each.selection.costs)
         for session in self.called:
             session.traced_functions.add(self)
 
@@ -87,6 +90,7 @@ class TracedFunction:
     def forget(self, session: TensorFlowSession) -> None:
         """Free the copies that were marked for it."""
         copies, self.called, self.started = list(self.copies.items()), (), ()
+        self.costed = ()
         self.copies = {key: marked for key, marked in copies if session not in marked.sessions}
         self.checked, self.last_call, self.must_stay_apart = -1, NO_CALL, False
 

@@ -34,7 +34,7 @@ def ops(model: Any, x: Any, y: Any, layer: Any, training: bool, execution: Execu
             "ops runs one replica. Make a copy of the model outside the strategy."
         )
     batch = _as_tensors(x), None if y is None else _as_tensors(y)
-    step, notes = _step_of(model, y is not None, training)
+    step, notes = _step_of(model, y is not None, training, layer)
     with ExitStack() as undo:
         mode: Mode = "train" if training else "predict"
         run = IsolatedRun(undo, model, step, batch, mode, execution or _execution_of(model))
@@ -65,8 +65,10 @@ def _execution_of(model: Any) -> Execution:
     return "xla" if getattr(model, "jit_compile", False) else "graph"
 
 
-def _step_of(model: Any, has_labels: bool, training: bool) -> tuple[Function, list[str]]:
-    """The layers do the same without the optimizer and the metrics, so those are left alone."""
+def _step_of(
+    model: Any, has_labels: bool, training: bool, layer: Any
+) -> tuple[Function, list[str]]:
+    """The layers do the same without the optimizer and the metrics, which run only if asked for."""
     options = training_flag(model, training)
     if not training:
         return lambda x, _: model(x, **options), []
@@ -74,10 +76,29 @@ def _step_of(model: Any, has_labels: bool, training: bool) -> tuple[Function, li
         return lambda x, y: model.train_step(x if y is None else (x, y)), []
     has_loss = has_labels and getattr(model, "loss", None) is not None
 
+    phase = layer if isinstance(layer, str) else None
+    optimizer = _optimizer_of(model) if phase == "optimizer" else None
+
     def step(x: Any, y: Any) -> Any:
         with tf.GradientTape() as tape:
             outputs = model(x, **options)
             loss = model.compute_loss(x, y, outputs) if has_loss else stand_in_loss(outputs)
-        return loss, tape.gradient(loss, trainable_variables(model))
+        if optimizer is not None:
+            weights = model.trainable_weights
+            optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+            return loss
+        gradients = tape.gradient(loss, trainable_variables(model))
+        if phase == "metrics" and has_loss:
+            return gradients, model.compute_metrics(x, y, outputs, None)
+        return loss, gradients
 
     return step, [] if has_loss else [op_listing.stand_in_note(has_labels)]
+
+
+def _optimizer_of(model: Any) -> Any:
+    """A copy, unless it has been built: that would tie it to the weights that are trained now."""
+    if (optimizer := getattr(model, "optimizer", None)) is None or not libraries.of(model):
+        raise LayerclockError("This model has no optimizer to list. Compile it with one first.")
+    if getattr(optimizer, "built", False):
+        return optimizer
+    return type(optimizer).from_config(optimizer.get_config())
