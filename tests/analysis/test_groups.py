@@ -39,6 +39,13 @@ def test_stages_of_unlike_blocks():
     }
 
 
+def test_a_stage_with_an_identity_in_a_parts_place_is_still_a_repeat():
+    layers = {}
+    for stage, kind in enumerate(("Identity", "Merge", "Merge")):
+        layers |= {f"s{stage}": "Stage", f"s{stage}/down": kind, f"s{stage}/mlp": "Mlp"}
+    assert counts(layers) == {"s*": 3, "s0/down": 1, "s*/mlp": 3, "s*/down": 2}
+
+
 @pytest.mark.parametrize(
     ("names", "expected"),
     [
@@ -75,7 +82,7 @@ def test_a_few_numbered_layers_are_repeats_only_if_their_shapes_agree():
 def test_numbers_that_go_on_from_block_to_block_are_matched_in_order():
     layers = {"mlp": "Mlp", "mlp/dense": "Dense", "mlp/dense_1": "Dense"}
     layers |= {"mlp_1": "Mlp", "mlp_1/dense_2": "Dense", "mlp_1/dense_3": "Dense"}
-    assert counts(layers) == {"mlp*": 2, "mlp*/dense*": 2, "mlp*/dense_*": 2}
+    assert counts(layers) == {"mlp*": 2, "mlp*/dense* #1": 2, "mlp*/dense_* #2": 2}
 
 
 def test_one_list_of_several_types_has_a_label_for_each():

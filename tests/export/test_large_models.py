@@ -80,6 +80,12 @@ def test_a_group_does_not_hide_one_slow_layer():
     assert "Slowest: the backward pass of blocks/7/mlp/fc2 (Linear), at 400 ms" in text
 
 
+def test_the_heaviest_part_is_chosen_before_a_layer_in_it_is_named():
+    """Attention takes 108 ms, and the MLPs 144, of which the first layers take 101."""
+    factors = {f"blocks/{n}/mlp/fc{k}": x for n in range(12) for k, x in ((1, 1.4), (2, 0.6))}
+    assert "Slowest: blocks/*/mlp/fc1 ×12 (Linear), at 101 ms" in words(transformer(factors))
+
+
 def test_the_slowest_are_shown_of_many_layers_with_no_repeats():
     names = [a + b for a in "abcdefgh" for b in "abcdefgh"]
     profile = model_of({name: ("Dense", 1 + (name == "cd")) for name in names})

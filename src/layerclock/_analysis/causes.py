@@ -57,27 +57,41 @@ def rank(profile: Profile, groups: Sequence[Group]) -> Ranking:
         timings = zip(PASSES, (row.forward_self, row.backward_self), strict=True)
         return [in_step(row.path, each, timing, row) for each, timing in timings if timing]
 
-    def causes_in(group: Group, is_own: bool) -> list[Cause]:
-        """One for the group, or else the passes of a row that makes up most of it."""
-        rows = [passes_of(row) for x in ([group] if is_own else group.walk()) for row in x.rows]
-        seconds, slowest = sum(map(_seconds, rows)), max(rows, key=_seconds)
+    def rows_in(group: Group, is_own: bool) -> list[list[Cause]]:
+        return [passes_of(row) for x in ([group] if is_own else group.walk()) for row in x.rows]
+
+    def seconds_in(group: Group, is_own: bool) -> float:
+        return sum(map(_seconds, rows_in(group, is_own)))
+
+    def cause_in(group: Group, is_own: bool) -> Cause | None:
+        """The group, unless one of its rows or of its parts makes up most of it."""
+        seconds, slowest = seconds_in(group, is_own), max(rows_in(group, is_own), key=_seconds)
         if _seconds(slowest) >= _MOST_OF_IT * seconds:
-            return slowest
+            return _largest(slowest)
+        for child in () if is_own else group.children:
+            if seconds_in(child, False) >= _MOST_OF_IT * seconds:
+                return cause_in(child, False)
         suffix = "_self" * is_own
         timing = added(group.rows, f"_both{suffix}", profile)
         passes = filter(None, (added(group.rows, each + suffix, profile) for each in PASSES))
         if timing:  # the table's total is the sum of the passes' medians
             timing = replace(timing, median=sum(each.median for each in passes))
-        return [Cause(seconds, timing=timing, group=group, is_own=is_own)]
+        return Cause(seconds, timing=timing, group=group, is_own=is_own)
 
-    layers = [causes_in(*each) for each in _nameable(x for x in groups if not x.parent)]
+    weights = {each: seconds_in(*each) for each in _nameable(x for x in groups if not x.parent)}
+    heaviest = max(weights, key=weights.__getitem__, default=None)
+    if heaviest and heaviest[0].count > 1:
+        layer = cause_in(*heaviest)
+    else:
+        layer = _largest(
+            [x for group, _ in weights if group.count == 1 for x in passes_of(group.rows[0])]
+        )
     others = [in_step(name, name, t) for name, t in profile._outside.items() if name]  # type: ignore[arg-type]
     others += _parts(run, profile) if run else _callbacks(profile)
     others += [Cause(unexplained, part="untimed")] if unexplained else []
 
-    layer = _largest([cause for each in layers for cause in each])
     first = _largest([each for each in others if not (each.is_one_off or _is_minor(each, run))])
-    if first is None or first.seconds <= max(map(_seconds, layers), default=0):
+    if first is None or first.seconds <= max(weights.values(), default=0):
         first = layer or first
     one_off = _largest([each for each in others if each.is_one_off])
     return Ranking(
@@ -92,15 +106,9 @@ def _nameable(groups: Iterable[Group]) -> Iterator[tuple[Group, bool]]:
     tells is the part of a block, such as its MLP.
     """
     for group in groups:
-        weight, parent = group.weight(), group.parent
-        is_part = (
-            parent
-            and group.children
-            and group.count > 1
-            and weight < _NEARLY_ALL * parent.weight()
-            and not any(each.is_series for each in group.walk())
-            and all(each.weight() < _MOST_OF_IT * weight for each in group.children)
-        )
+        parent = group.parent
+        is_wrapper = parent and parent.is_series and group.weight() > _NEARLY_ALL * parent.weight()
+        is_part = group.count > 1 and not (is_wrapper or any(x.is_series for x in group.walk()))
         yield group, not is_part
         if not is_part:
             yield from _nameable(group.children)

@@ -98,7 +98,7 @@ def _tell_apart(groups: Sequence[Group]) -> None:
     """The convolutions and the activations of one list have the same pattern."""
     namesakes = defaultdict[str, list[Group]](list)
     for each in groups:
-        namesakes[each.label].append(each)
+        namesakes[each.label.replace("_*", "*") if each.count > 1 else each.label].append(each)
     for same in filter(lambda same: len(same) > 1, namesakes.values()):
         types = Counter(each.type for each in same)
         for number, each in enumerate(same, 1):

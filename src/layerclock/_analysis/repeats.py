@@ -84,7 +84,7 @@ def _built_alike(
     kinds = defaultdict[Hashable, list[tuple[set[Hashable], list[_Sibling]]]](list)
     for each in siblings:
         path = each.row.path
-        parts: set[Hashable] = {(_parsed(name_in(path, x)).words, x.type) for x in children[path]}
+        parts: set[Hashable] = {_part(name_in(path, x), x) for x in children[path]}
         known = kinds[each.name.words, each.row.type]
         for outline, members in known:
             if 2 * len(parts & outline) >= len(parts | outline):
@@ -93,6 +93,11 @@ def _built_alike(
         else:
             known.append((parts, [each]))
     return [members for known in kinds.values() for _, members in known]
+
+
+def _part(name: str, row: Row) -> Hashable:
+    """A block may have an `Identity` in a part's place, so a type counts only without a name."""
+    return row.type if name.isdecimal() else _parsed(name).words
 
 
 def _indices(

@@ -42,8 +42,9 @@ def _chart(chart: OverTime) -> Iterator[str]:
     def across(step: int) -> float:
         return min(max((step - first) / (last - first or 1), 0), 1)
 
+    top = float(f"{chart.top:.3g}")  # three digits, and no exponent
     yield (
-        f'<p class="axis">{float(f"{chart.top:.3g}"):,g} {chart.unit} a step</p><div id="over-time">'
+        f'<p class="axis">{top:,g} {chart.unit} a step</p><div id="over-time">'
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" preserveAspectRatio="none" role="img" '
         'aria-label="The mean time of each phase over the run">'
     )
