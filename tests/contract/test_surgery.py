@@ -106,5 +106,5 @@ def test_depth_comes_from_the_tree_and_not_from_a_slash_in_a_name(eager):
     model = trained(eager, net(**{"a": Dense(), "a/b": Dense()}), 3, {"depth": 1})
     profile = layerclock.report(model)
     assert [(row.depth, row.forward.count) for row in profile] == [(1, 2), (1, 2)]
-    assert "└" not in str(profile.table())
+    assert "└" not in str(profile.table()).partition("\noptimizer")[0]  # which has its own lines
     assert "(own)" not in str(profile.table(sort="total"))

@@ -17,6 +17,7 @@ from layerclock._runtime.selection import positive_or_none
 SORTS = ("total", "forward", "backward")
 _MOST_STEPS = 0.9
 _LEAST_SHARE = 0.02  # of the step, for a line that splits another
+_LEAST_OWN = 0.05  # of a parent
 _LONGEST_PREFIX = 20
 _MOST_UPDATES = 3
 _LEAST_UPDATE_OF_FEW = 0.1  # among a few layers, some always have most of the weights
@@ -234,8 +235,8 @@ class Outline:
 
     def _rest_of(self, group: Group) -> Line | None:
         """The own time of a parent, if its children leave much unexplained."""
-        own, has_children = group.weight("_both_self"), self._has_children(group)
-        if not has_children or share(own, self._profile) < _LEAST_SHARE:
+        least = max(_LEAST_SHARE * self._profile.step.total, _LEAST_OWN * group.weight())
+        if not self._has_children(group) or group.weight("_both_self") <= least:
             return None
         line = line_of(group, "(own)", self._profile, own=True)
         return replace(line, type="", note=None, path=f"{group.label} (own)")
