@@ -19,7 +19,7 @@ VOCABULARY, LENGTH = 10_000, 64
 RANDOM = np.random.default_rng(0)
 
 
-def _stack(batch_shape, *stack):
+def classifier(batch_shape, *stack):
     model = keras.Sequential(
         [keras.Input(batch_shape[1:]), *stack, layers.Dense(CLASSES, "softmax")]
     )
@@ -27,23 +27,25 @@ def _stack(batch_shape, *stack):
 
 
 def tiny():
-    return _stack((2, 8), layers.Dense(8))
+    return classifier((2, 8), layers.Dense(8))
 
 
 def mlp():
-    return _stack((32, 64), *(layers.Dense(64, "relu") for _ in range(20)))
+    return classifier((32, 64), *(layers.Dense(64, "relu") for _ in range(20)))
 
 
 def cnn():
     blocks = [(layers.Conv2D(n, 3, activation="relu"), layers.MaxPooling2D()) for n in (32, 64)]
-    return _stack((64, 28, 28, 1), *blocks[0], *blocks[1], layers.Flatten(), layers.Dropout(0.5))
+    return classifier(
+        (64, 28, 28, 1), *blocks[0], *blocks[1], layers.Flatten(), layers.Dropout(0.5)
+    )
 
 
 def blocks():
     """Cheap layers, which XLA fuses into each other."""
     kinds = [partial(layers.Conv2D, 32, 1), layers.BatchNormalization, layers.ReLU]
     stack = [kind() for kind in [*kinds, partial(layers.Rescaling, 0.9)] * 6]
-    return _stack((16, 32, 32, 32), *stack, layers.GlobalAveragePooling2D())
+    return classifier((16, 32, 32, 32), *stack, layers.GlobalAveragePooling2D())
 
 
 def application(build, batch):

@@ -28,13 +28,13 @@ TURN_SECONDS = 0.08
 class Runner(keras.callbacks.Callback):
     """Times the batches of a loop, without its setting up and tearing down."""
 
-    def __init__(self, name, execution, every=None, copies=1, fused=None):
+    def __init__(self, name, execution, every=None, copies=1, **settings):
         super().__init__()
         self.subject, *batch = models.compiled(name, execution)
         x, y = (tf.concat([each] * copies, 0) for each in batch)
         self._data = {"train": models.repeated(x, y), "predict": models.repeated(x)}
         if every:
-            layerclock.instrument(self.subject, every=every, fused=fused)
+            layerclock.instrument(self.subject, every=every, **settings)
 
     def seconds_a_step(self, mode, steps):
         self._start = None
