@@ -41,6 +41,7 @@ def test_layers_are_ranked_by_the_time_that_they_lose():
 def test_memory_is_listed_by_kind():
     rows = "dense 4 MB 4 MB 8 MB - 16 MB pool - - - 3 MB 3 MB all 4 MB 4 MB 8 MB 3 MB 19 MB"
     assert rows in said(counted())
+    assert "the forward pass ends with 15 MB" in said(counted())
 
 
 def test_flops_that_are_not_whole_never_look_so():

@@ -23,8 +23,12 @@ def with_updates(
         return weights[number].gradients if number in weights else 0
 
     own = {row.path: timings.get(Figure("own update", None, numbers[row.path])) for row in rows}
+    # A layer that is never called may still have its weights used by its parent.
     unseen = {
-        r.path: trained(numbers[r.path]) if r.backward and not own[r.path] else 0 for r in rows
+        row.path: trained(numbers[row.path]) * bool(row.backward or not row.forward)
+        if not own[row.path]
+        else 0
+        for row in rows
     }
     rest, whole = timings.get(UNASSIGNED_UPDATES), sum(unseen.values()) + trained(None)
     children, within = children_of(rows), dict[str, int]()

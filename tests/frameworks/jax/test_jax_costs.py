@@ -197,6 +197,24 @@ def test_a_frozen_layer_has_no_gradient_or_state():
     assert (frozen.optimizer, frozen.backward_flops) == (None, PRODUCT)
 
 
+def test_an_update_in_a_function_of_its_own_shows_its_state_within_a_step():
+    model, optimizer = Pair(Layer(), Layer()), optax.adam(0.1)
+    assert counted(model).notes == ()
+    state, differentiate, update = (
+        optimizer.init(model),
+        jax.jit(gradient),
+        jax.jit(optimizer.update),
+    )
+    update(differentiate(model), state)
+    assert "lacks its state" in layerclock.report(model).notes[0]
+    for _ in range(3):
+        with layerclock.step():
+            _, state = update(differentiate(model), state)
+    profile = layerclock.report(model)
+    assert [row._memory.optimizer for row in profile] == [2 * WEIGHT] * 2
+    assert (profile["second"].backward_flops, profile.notes) == (2 * PRODUCT, ())
+
+
 def test_a_fault_in_counting_costs_no_timing(monkeypatch, complaints):
     monkeypatch.setattr(counting, "count", lambda *_: 1 / 0)
     profile = counted(Pair(Layer(), Layer()))

@@ -86,7 +86,10 @@ class CostTables:
         if not self.step.memory.saved:
             return ""
         traced = " as traced: a compiler may keep fewer" * self._profile.fused
-        return f"Saved are the tensors that the backward pass needs{traced}."
+        held = size(self.step.held - self.step.memory.gradients)
+        ends = f" If gradients are freed after each step, the forward pass ends with {held}."
+        ends *= bool(self.step.memory.gradients) and not self._profile.fused
+        return f"Saved are the tensors that the backward pass needs{traced}.{ends}"
 
     def findings(self) -> list[str]:
         sentences = (

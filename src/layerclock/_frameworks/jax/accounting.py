@@ -51,20 +51,16 @@ def _account_to(
         return {}
     flow = description.dataflow()
     parameters = Parameters(flow, attributions, session.holders())
-    if parameters.has_optimizer and not parameters.weights:
-        session.updates_apart = True
-    elif parameters.has_optimizer:
-        # Another program may train the weights that this one leaves alone, as in a GAN.
-        for key, memory in parameters.training_memory().items():
-            if memory.gradients or key not in session.training_memory:
-                session.training_memory[key] = memory
-    if session.selection.costs:
+    # Another program may train the weights that this one leaves alone, as in a GAN.
+    for key, memory in parameters.training_memory().items():
+        if memory.gradients or key not in session.training_memory:
+            session.training_memory[key] = memory
+    if session.selection.costs and any(at.caller for at in attributions if at):
         weights = parameters.weights
         count = counting.count(flow, source, replica, attributions, weights, devices, mode)
         session.counted_devices = devices
-        if count.calls or parameters.weights:
-            kind = mode, count.has_backward, frozenset(count.calls)
-            session.counts.add(kind, count.batch_shape, count)
+        kind = mode, count.has_backward, frozenset(count.calls)
+        session.counts.add(kind, count.batch_shape, count)
     return _large_updates(parameters.updated_layers(), parameters)
 
 

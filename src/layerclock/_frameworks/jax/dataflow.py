@@ -64,7 +64,8 @@ class Dataflow:
         self.inputs: list[Array] = []
         self.repeats_within: dict[int, int] = {}  # by the op of a loop or branch
         variables = private_jax.opened(jaxpr).invars
-        self._run(jaxpr, [self._new_input(each, Place()) for each in variables], Place())
+        results = self._run(jaxpr, [self._new_input(each, Place()) for each in variables], Place())
+        self.outputs = list(filter(None, results))
 
     def _run(self, jaxpr: Any, operands: _Arrays, place: Place) -> _Arrays:
         inner = private_jax.opened(jaxpr)

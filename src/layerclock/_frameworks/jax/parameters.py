@@ -37,14 +37,11 @@ class Parameters:
         for arrays in map(_arrays_of, self._updates):
             for each in arrays:
                 self._links[self._chain_of(each)] = self._chain_of(arrays[0])
-        self.weights = self._find_weights()
+        self._is_apart = not any(at.caller for _, at in self._ops)  # it only updates
+        self.weights = self._match_results() if self._is_apart else self._find_weights()
         self._in_chain: dict[Array, list[Array]] = {}
         for each in self.weights:
             self._in_chain.setdefault(self._chain_of(each), []).append(each)
-
-    @property
-    def has_optimizer(self) -> bool:
-        return bool(self._updates)
 
     def updated_layers(self) -> dict[int, LayerNode]:
         """By the number of an op of the optimizer, the one layer whose weights it works on."""
@@ -57,9 +54,11 @@ class Parameters:
         return {op: x for op, nodes in owners.items() if len(nodes) == 1 for x in nodes if x}
 
     def training_memory(self) -> dict[Hashable, Memory]:
-        """A weight's state is the other inputs in its chain. With no gradient, it is frozen."""
+        """A weight's state is the rest of its chain. With no gradient, it is frozen."""
+        if not self._updates:
+            return {}
         state, from_gradients = Counter[Array](), set[Array]()
-        for each in self._flow.inputs:
+        for each in self._flow.outputs if self._is_apart else self._flow.inputs:
             state[self._chain_of(each)] += each.bytes * (each not in self.weights)
         for op, at in self._ops:
             if at.payer.backward or any(array in from_gradients for array, _ in op.reads):
@@ -70,7 +69,7 @@ class Parameters:
         for chain, weights in self._in_chain.items():
             whole = sum(each.bytes for each in weights) or 1
             for each in weights:
-                gradients = each.bytes * (chain in trained or each.is_scalar)
+                gradients = each.bytes * (chain in trained or each.is_scalar or self._is_apart)
                 share = state[chain] * each.bytes // whole
                 memory[self.weights[each].key] = Memory(each.bytes, gradients, share)
         return memory
@@ -99,6 +98,21 @@ class Parameters:
                         found[array] = Parameter(key, self._holders[key][0], is_sure)
                         claimed.add(key)
                         break
+        return found
+
+    def _match_results(self) -> dict[Array, Parameter]:
+        """A chain's largest result has its weight's size. Unless all fit, it is another model."""
+        results = sorted((x for x in self._flow.outputs if x in self._links), key=lambda x: x.bytes)
+        keys: dict[int, list[Hashable]] = {}
+        for key, (_, memory) in self._holders.items():
+            keys.setdefault(memory.weights, []).append(key)
+        sure = {size for size, x in keys.items() if len({self._holders[k][0] for k in x}) == 1}
+        found = {}
+        for array in {self._chain_of(each): each for each in results}.values():
+            if not keys.get(array.bytes):
+                return {}
+            key = keys[array.bytes].pop(0)
+            found[array] = Parameter(key, self._holders[key][0], array.bytes in sure)
         return found
 
     def _chain_of(self, array: Array) -> Array:

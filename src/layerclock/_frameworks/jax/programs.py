@@ -86,6 +86,9 @@ class Program:
         self._holders: tuple[int, list[JaxSession]] = (-1, [])
         self._has_run_untouched = False
         sizes = [getattr(each.aval, "size", _SMALL) for each in private_jax.opened(jaxpr).outvars]
+        phases = () if self.has_layers else map(jaxprs.phase_of, jaxprs.equations_in(jaxpr))
+        for session in list(sessions.values()) if "optimizer" in phases else ():
+            session.may_update_apart = True
         self._small_result = sizes.index(min(sizes)) if sizes and min(sizes) < _SMALL else None
 
     def holders(self) -> list[JaxSession]:

@@ -22,8 +22,8 @@ _OUTSIDE_JIT = (
     "jit_compile=True and without run_eagerly."
 )
 _STATE_UNSEEN = (
-    "The optimizer's state is missing from the memory, since the update is a jitted function of "
-    "its own. Jit the whole step to see it."
+    "The optimizer runs outside the step, so the memory lacks its state. Put both jitted "
+    "functions in a `with layerclock.step():` block."
 )
 _EVEN_SHARDS = (
     "FLOPs and saved tensors are those of one device, if the {} share them evenly. Weights and the "
@@ -44,7 +44,7 @@ class JaxSession(KerasSession):
         self.earlier_executables: dict[str, None] = {}  # the names of those that may hold it
         # An outline has no optimizer, so this is what the last step with one has shown.
         self.training_memory: dict[Hashable, Memory] = {}
-        self.updates_apart = False  # the optimizer runs in a function without the model
+        self.may_update_apart = False  # some jitted function holds an optimizer and no model
         self.counted_devices = 1
 
     def move_to(self, devices: queue.Devices) -> None:
@@ -101,8 +101,8 @@ class JaxSession(KerasSession):
         notes = [*super().caveats(), *self._unseen()]
         if self.was_transformed_without_jit:
             notes.append(f"Calls under grad or vmap outside jax.jit are not timed. {_OUTSIDE_JIT}")
-        has_no_state = self.outline is not None and self.updates_apart and not self.training_memory
-        if self.selection.costs and has_no_state:
+        trains = self.may_update_apart and any(x.has_backward for x in self.counts.all())
+        if trains and self.outline is not None and not self.training_memory:
             notes.append(_STATE_UNSEEN)
         if self.counted_devices > 1:
             notes.append(_EVEN_SHARDS.format(self.counted_devices))
