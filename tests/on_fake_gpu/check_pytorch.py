@@ -101,6 +101,23 @@ def test_a_step_has_its_phases():
     assert found == pytest.approx([4, 0, 7, 1], abs=1e-3)
 
 
+def test_work_is_counted_in_the_engines_threads_and_held_against_the_gpu():
+    model = layerclock.instrument(dense_model(device=1), costs=True)
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.1, foreach=False), X.to(1)
+    for _ in range(3):
+        model(x).sum().backward()
+        optimizer.step()
+    profile, product = layerclock.report(model), 2 * 8 * 4 * 4
+    assert milliseconds(profile) == PRODUCTS
+    counted = {row.path: (row.forward_flops, row.backward_flops) for row in profile}
+    assert counted == {path: (a * product, b * product) for path, (a, b) in PRODUCTS.items()}
+    assert profile["block"].saved_bytes == 2 * X.nbytes
+    assert profile["head"].optimizer._estimated == 0
+    probe = sessions[id(model)].probe(profile)
+    assert probe.device == "Fake GPU"
+    assert next(probe.products("float32", 8)).amount == 2 * 8**3
+
+
 def test_compiled_rows_hold_the_time_of_their_own_kernels(monkeypatch, tmp_path):
     """Without a bias these layers are products alone, so Triton has nothing to compile."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))

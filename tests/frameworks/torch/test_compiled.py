@@ -328,3 +328,20 @@ def test_compiled_code_keeps_no_model_alive():
     del model, compiled
     gc.collect()
     assert reference() is None
+
+
+def test_compiled_steps_are_not_counted_and_a_note_says_what_is():
+    model = layerclock.instrument(torch.compile(nn.Sequential(nn.Linear(4, 4, False))), costs=True)
+    train(model)
+    profile = layerclock.report(model)
+    assert (profile["0"].forward_flops, profile["0"].saved_bytes) == (None, None)
+    assert (profile["0"].param_bytes, profile.step.count) == (64, 2)
+    assert "not counted under torch.compile" in profile.notes[-1]
+
+    layerclock.reset(model)
+    with torch.compiler.set_stance("force_eager"):
+        train(model, steps=1)
+    train(model)
+    profile = layerclock.report(model)
+    assert (profile.execution, profile["0"].forward_flops) == ("inductor", 2 * 8 * 4 * 4)
+    assert "counted in an uncompiled step" in profile.notes[-1]

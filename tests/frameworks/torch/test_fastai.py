@@ -231,3 +231,13 @@ def test_the_callback_for_one_fit_of_a_compiled_model(learner):
 def test_the_module_imports_on_its_own():
     code = "import layerclock.fastai, fastai.learner as l; assert l.Learner.to_my_profile"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_work_and_the_optimizers_time_and_state_are_by_layer(learner):
+    learner.create_opt()
+    callbacks = learner.opt.cbs
+    learner.fit(1, cbs=(timer := ProfileCallback(costs=True)))
+    row = timer.profile["0"]
+    assert (row.forward_flops, row._memory.optimizer) == (2 * 2 * 4 * 4, 2 * 80)
+    assert row.optimizer._estimated == 0
+    assert learner.opt.cbs is callbacks

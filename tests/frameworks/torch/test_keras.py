@@ -269,3 +269,31 @@ def test_run_finds_each_outermost_model_of_either_kind(tmp_path):
     profiles = [layerclock.load(tmp_path / name) for name in ("p.json", "p-2.json", "p-3.json")]
     assert [each.model for each in profiles] == ["wrapping", "Sequential", "compiled"]
     assert set(map(steps, profiles)) == {3}
+
+
+# Costs
+
+
+@pytest.mark.parametrize(("optimizer", "is_estimate"), [("adam", True), ("lamb", False)])
+def test_costs_of_a_fit(optimizer, is_estimate):
+    def trained(prepare):
+        (model := stack()).compile(optimizer, "mse")
+        fit(prepare(model), validation_data=(X, Y), validation_batch_size=8)
+        return model
+
+    model = trained(lambda model: layerclock.instrument(model, costs=True))
+    np.testing.assert_equal(values(model), values(trained(lambda model: model)))
+    profile, product = layerclock.report(model), 2 * 4 * 4 * 4
+    row = profile["block/inner"]
+    assert (row.forward_flops, row.backward_flops) == (product, 2 * product)
+    assert profile["block"].forward_flops == product
+    assert (bool(row.optimizer._estimated), profile.step.count) == (is_estimate, 3)
+    assert layerclock.report(model, "test")["block/inner"].forward_flops == 2 * product
+
+
+def test_ops_lists_the_optimizer_and_leaves_it_as_it_was():
+    fit(model := stack())
+    before = values(model)
+    listed = layerclock.ops(model, X, Y, layer="optimizer")
+    assert "aten::_foreach_sqrt" in [op.type for op in listed["optimizer"].forward.ops]
+    np.testing.assert_equal(values(model), before)

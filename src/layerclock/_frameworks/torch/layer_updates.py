@@ -6,8 +6,9 @@ Its loop gets a list of the weights that writes a marker as it hands each out. N
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from torch.compiler import is_compiling
@@ -61,45 +62,65 @@ def _run(original: Function, args: Any, kwargs: Any) -> Any:
 
 
 def _run_loop(original: Function, args: Any, kwargs: Any) -> Any:
-    if not (args and type(args[0]) is list and (timelines := _timelines(args[0]))):
+    if not (args and type(args[0]) is list and thread.tracker.positions):
         return _run(original, args, kwargs)
-    weights = _MarkedWeights(args[0], timelines)
-    try:
-        return _run(original, (weights, *args[1:]), kwargs)
-    finally:
-        weights.mark(-1)
+    with Markers(args[0]) as markers:
+        return _run(original, (markers.around(args[0]), *args[1:]), kwargs)
 
 
-class _Timeline:
-    """Where one model's markers go, and the stamp for each weight. The last is for after them."""
+class Markers:
+    """For one loop over some weights, within the optimizer's phase."""
 
-    def __init__(self, stamps: list[Sequence[int]], thread_id: int, stream: int) -> None:
-        self.stamps, self.thread_id, self.stream = stamps, thread_id, stream
-        self.latest = stamps[-1]
+    def __init__(self, weights: Sequence[Any]) -> None:
+        self._weights, self._timelines = weights, _timelines(weights) or []
 
+    def __enter__(self) -> Markers:
+        return self
 
-class _MarkedWeights(list[Any]):
-    def __init__(self, weights: list[Any], timelines: list[_Timeline]) -> None:
-        super().__init__(weights)
-        self._timelines = timelines
+    def __exit__(self, *_: object) -> None:
+        self.before(None)
 
-    def __iter__(self) -> Iterator[Any]:
-        for index, weight in enumerate(super().__iter__()):
-            self.mark(index)
-            yield weight
-
-    def mark(self, index: int) -> None:
+    def before(self, weight: Any, /, **_: Any) -> None:
+        """It is also a callback for fastai's optimizers, which pass their state."""
         try:
             for timeline in self._timelines:
-                if (stamp := timeline.stamps[index]) is not timeline.latest:
+                stamp = timeline.stamps.get(id(weight), timeline.outer)
+                if stamp is not timeline.latest:
                     timeline.latest = stamp
                     _core.write(stamp, timeline.thread_id, timeline.stream)
         except Exception as error:
             stop_timing(error)
 
+    def around(self, items: Sequence[Any]) -> list[Any]:
+        """`items` has one for each weight."""
+        marked = _MarkedList(items)
+        marked.before, marked.weights = self.before, self._weights
+        return marked
+
+
+class _MarkedList(list[Any]):
+    before: Callable[[Any], None]
+    weights: Sequence[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        for weight, item in zip(self.weights, super().__iter__(), strict=False):
+            self.before(weight)
+            yield item
+
+
+@dataclass(slots=True)
+class _Timeline:
+    """Of one model."""
+
+    stamps: dict[int, Sequence[int]]  # by the id of a weight
+    outer: Sequence[int]
+    latest: Sequence[int]
+    thread_id: int
+    stream: int
+
 
 @guarded
-def _timelines(weights: list[Any]) -> list[_Timeline]:
+def _timelines(weights: Sequence[Any]) -> list[_Timeline]:
     tracker, found = thread.tracker, []
     for replica, at in tracker.positions.items():
         session, outer = replica.session, at.attribution
@@ -108,20 +129,22 @@ def _timelines(weights: list[Any]) -> list[_Timeline]:
         # A marker on one stream says nothing of the work on another device.
         gpu = tracker.gpus.get(replica)
         if isinstance(session, TorchSession) and all(gpus.gpu_of(x) == gpu for x in weights):
-            stamps = [*_stamps(session, outer, weights), outer.stamp]
-            found.append(_Timeline(stamps, tracker.thread_id, tracker.stream_number(replica)))
+            stamps, stream = _stamps(session, outer, weights), tracker.stream_number(replica)
+            found.append(_Timeline(stamps, outer.stamp, outer.stamp, tracker.thread_id, stream))
     return found
 
 
-def _stamps(session: TorchSession, outer: Attribution, weights: list[Any]) -> list[Sequence[int]]:
-    holders = session.weight_holders
-    if any(id(x) not in holders or ((node := holders[id(x)]) and node.removed) for x in weights):
-        thread.tracker.in_a_break(functools.partial(_look_up, session, weights))
-    return [outer.in_update(holders[id(each)]).stamp for each in weights]
+def _stamps(
+    session: TorchSession, outer: Attribution, weights: Sequence[Any]
+) -> dict[int, Sequence[int]]:
+    holders, keys = session.weight_holders, list(map(id, weights))
+    if any(key not in holders or ((node := holders[key]) and node.removed) for key in keys):
+        thread.tracker.in_a_break(functools.partial(_look_up, session, keys))
+    return {key: outer.in_update(holders[key]).stamp for key in keys}
 
 
-def _look_up(session: TorchSession, weights: list[Any]) -> None:
+def _look_up(session: TorchSession, keys: list[int]) -> None:
     """Another model's weights are noted too, so that they cause no further search."""
     known = session.weight_holders
-    known |= dict.fromkeys([*known, *map(id, weights)])
+    known |= dict.fromkeys([*known, *keys])
     known |= {key: node for key, (node, _) in session.holders().items() if isinstance(key, int)}

@@ -47,7 +47,7 @@ class TrainingMemory:
                 node, memory = holders[key]
                 size = _bytes_of(weight)
                 gradient = self._sparse_gradients.get(key, size) * bool(memory.gradients)
-                state = self._states.get(key, 0)
+                state = memory.optimizer + self._states.get(key, 0)
                 yield node, replace(memory, weights=size, gradients=gradient, optimizer=state)
 
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from contextlib import ExitStack
 from time import perf_counter
 from typing import Any
 
 import torch
 from fastai.callback.core import Callback
+from fastai.optimizer import Optimizer
 
 from layerclock._analysis.lifecycle_recorder import LifecycleRecorder
 from layerclock._errors import LayerclockError, log
+from layerclock._frameworks.torch import layer_updates, optimizers
 from layerclock._frameworks.torch.framework import FRAMEWORK as PYTORCH
 from layerclock._frameworks.torch.session import TorchSession, key_of, sessions
 from layerclock._frameworks.torch.tracker import thread
@@ -70,6 +73,7 @@ class ProfileCallback(_Unsaved):
         self._model: Any = None
         self._run: OpenScope | None = None  # of the batch under way
         self._phase: OpenScope | None = None
+        self._marking = ExitStack()  # puts the optimizer's own callbacks back
         self._begun: dict[str, float] = {}  # the spans that count only if training follows
         self._fitting = False
         self._loop = ""  # "train" or "valid", within a fit
@@ -132,8 +136,11 @@ class ProfileCallback(_Unsaved):
 
     def before_step(self) -> None:
         self._begin("step", "optimizer")
+        if self._phase and type(optimizer := self.learn.opt) is Optimizer:
+            self._mark_updates(optimizer)
 
     def after_step(self) -> None:
+        optimizers.note_state(self.learn.opt)
         self._begin("zero_grad", "optimizer")  # which has no event of its own
 
     def after_batch(self) -> None:
@@ -194,6 +201,7 @@ class ProfileCallback(_Unsaved):
             self._move("data")
 
     def _end_step(self, failed: bool) -> None:
+        self._marking.close()
         run, self._run, self._phase, self._batch_ended = self._run, None, None, None
         if run is not None:
             run.close(failed)
@@ -220,7 +228,14 @@ class ProfileCallback(_Unsaved):
             self._spans.end(f"{self._loop}_{part}")
             self._move("other")
 
+    def _mark_updates(self, optimizer: Any) -> None:
+        """It runs its callbacks on one weight after the other."""
+        markers = layer_updates.Markers([x for group in optimizer.param_lists for x in group])
+        self._marking.callback(setattr, optimizer, "cbs", optimizer.cbs)
+        optimizer.cbs = [markers.before, *optimizer.cbs]
+
     def _move(self, phase: Phase) -> None:
+        self._marking.close()
         if self._phase is not None:
             self._phase.close()
         is_open = self._run in thread.tracker.open_scopes and phase != "other"

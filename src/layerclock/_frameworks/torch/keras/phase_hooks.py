@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from layerclock._frameworks.patching import Function
-from layerclock._frameworks.torch import optimizers, phases
+from layerclock._frameworks.torch import layer_updates, optimizers, phases
 from layerclock._frameworks.torch.tracker import thread
 from layerclock._model.records import Phase
 
@@ -22,6 +22,7 @@ def install(undo: ExitStack, library: OnTorch) -> None:
                 library.patch(undo, owner, name, partial(_in_phase, phase))
             elif name == "apply":  # `apply_gradients` calls it
                 library.patch(undo, owner, name, partial(_update, library))
+    library.hook_update_loop(undo, _update_each)
 
 
 def _in_phase(phase: Phase, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -29,6 +30,14 @@ def _in_phase(phase: Phase, original: Function, /, *args: Any, **kwargs: Any) ->
         return original(*args, **kwargs)
     with scope:
         return original(*args, **kwargs)
+
+
+def _update_each(
+    original: Function, optimizer: Any, /, grads: Any, trainable_variables: Any, learning_rate: Any
+) -> Any:
+    """The arguments have Keras's names, as a subclass may pass them by those."""
+    with layer_updates.Markers([each.value for each in trainable_variables]) as markers:
+        return original(optimizer, grads, markers.around(trainable_variables), learning_rate)
 
 
 def _update(

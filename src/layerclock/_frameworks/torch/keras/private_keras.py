@@ -8,6 +8,7 @@ from typing import Any
 from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.backend.torch.trainer import TorchEpochIterator
+from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from layerclock._frameworks.keras.private_keras import Keras3
 from layerclock._frameworks.patching import Function, Patch, defining_class, patch
@@ -27,6 +28,13 @@ class OnTorch(Keras3):
     def hook_fetches(self, undo: ExitStack, hook: Function) -> None:
         """`hook(original, iterator)` gets the batches for one call of a step function."""
         patch(undo, defining_class(TorchEpochIterator, "__next__"), "__next__", hook)
+
+    def hook_update_loop(self, undo: ExitStack, hook: Function) -> None:
+        """`hook(original, optimizer, gradients, variables, rate)` updates them one by one.
+
+        The usual optimizers override it, to update all at once.
+        """
+        self.patch(undo, BaseOptimizer, "_backend_update_step", hook)
 
     def is_symbolic(self, args: Any, kwargs: Any) -> bool:
         """To find a layer's output shape, Keras calls it on tensors that it has made up."""
