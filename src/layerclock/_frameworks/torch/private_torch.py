@@ -215,7 +215,8 @@ def facts_of(name: str, overload: str) -> OpFacts:
     """For a name such as "aten::add". TorchScript has ops that the dispatcher does not know."""
     namespace, _, short = name.partition("::")
     try:
-        op = getattr(getattr(getattr(torch.ops, namespace), short), overload or "default")
+        packet = getattr(getattr(torch.ops, namespace), short)
+        op = getattr(packet, overload or "default")
         has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
         is_composite = has("CompositeImplicitAutograd") and not (has("CPU") or has("CUDA"))
     except (AttributeError, RuntimeError):
@@ -223,9 +224,12 @@ def facts_of(name: str, overload: str) -> OpFacts:
     arguments = op._schema.arguments
     changed = {i for i, x in enumerate(arguments) if x.alias_info and x.alias_info.is_write}
     changes_view = torch.Tag.inplace_view in op.tags
+    # The form that works in place may lack the tag.
+    plain = getattr(getattr(torch.ops, namespace), short.removesuffix("_"), packet)
+    tags = {tag for each in plain.overloads() for tag in getattr(plain, each).tags}
     return OpFacts(
         is_composite and namespace == "aten",  # another library's may call any code
-        torch.Tag.pointwise in op.tags or op.is_view or changes_view,
+        torch.Tag.pointwise in tags or op.is_view or changes_view,
         changes_view,
         frozenset(changed),
         frozenset(i for i in changed if arguments[i].kwarg_only),

@@ -29,6 +29,7 @@ from layerclock._runtime.tracker import ThreadTracker
 Parameters = ParamSpec("Parameters")
 
 _MOST_REPEATS = 3  # of a call whose backward pass may never come
+_MOST_PASSES = 8  # backward passes of other models, as a GAN's critic has
 _MOST_ATTEMPTS = 3  # at one kind of step
 _LOOK_BUDGET = 0.001  # of the time, for looking whether weights have been frozen or replaced
 _NO_OBSERVER = (
@@ -73,6 +74,7 @@ class _Attempt:
     has_gradients: bool = False
     has_had_backward: bool = False
     repeats: int = 0
+    passes: int = 0  # backward, be they of this model or not
 
 
 class Counter:
@@ -128,11 +130,13 @@ class Counter:
             if op_log.is_open_for(self):
                 return
             self._attempt = None  # its thread has ended
+        if self._attempt is None:
+            op_log.close(self)  # in case Ctrl-C struck as a count began
         caller = new.attribution.caller if new else None
         was_in_model = old is not None and old.attribution.caller is not None
         if entered is None or new is None:
             if _is_in_block(old) and not _is_in_block(new):
-                self.end_step(joins_calls=True)
+                self.end_step()
             elif was_in_model and caller is None and self._is_lone_inference(old):
                 self._finish()
                 self._called.clear()
@@ -159,16 +163,17 @@ class Counter:
     def end_backward(self, at: Position | None, keeps_graph: bool) -> None:
         if attempt := self._attempt:
             attempt.has_had_backward = attempt.recording.has_backward
-            if keeps_graph or not attempt.has_had_backward:
+            attempt.passes += 1
+            if keeps_graph if attempt.has_had_backward else attempt.passes < _MOST_PASSES:
                 return
-        elif self._may_train and self._ended_early and self._retries < _MOST_ATTEMPTS:
+        elif self._ended_early and self._retries < _MOST_ATTEMPTS:
             self._retries, self._ended_early = self._retries + 1, False
         if not _is_in_block(at):
             self.end_step()
 
     @_contained
-    def end_step(self, joins_calls: bool = False) -> None:
-        self._finish(joins_calls)
+    def end_step(self) -> None:
+        self._finish()
         self._called.clear()
         self._may_train = self._has_fetched = False
         self._calls_without_gradients = 0
@@ -225,13 +230,14 @@ class Counter:
         has_gradients, model = torch.is_grad_enabled(), self._session.model()
         is_training = bool(getattr(model, "training", True))
         if node in self._called and not _is_in_block(at):
-            if not self._may_train:
+            if not (self._may_train and (is_training or self._retries)):
                 self._finish()
                 self._called.clear()
+                self._may_train = False
             elif attempt := self._attempt:
                 attempt.repeats += 1
-                is_patient = self._retries or attempt.repeats <= _MOST_REPEATS
-                if attempt.has_had_backward or not is_patient:
+                is_late = attempt.repeats > _MOST_REPEATS * 16**self._retries
+                if attempt.has_had_backward or is_late:
                     self._finish()
         if not self._called and at.owner:
             self._look_at_weights(model)
@@ -265,13 +271,12 @@ class Counter:
                 recording, tracker, kind, shape, session.journal.warm_ups, earlier
             )
 
-    def _finish(self, joins_calls: bool = False) -> None:
+    def _finish(self) -> None:
         if (attempt := self._attempt) is None or not op_log.is_watching:
             return
-        self._attempt = None
         try:
             if attempt.warm_ups == self._session.journal.warm_ups:
-                add = functools.partial(self._add, attempt, joins_calls or self._has_fetched)
+                add = functools.partial(self._add, attempt)
                 attempt.tracker.in_a_break(functools.partial(_core.run_as_pause, add))
             else:  # layers were built in it, and their initializers would count
                 self._failures[attempt.kind] += 1
@@ -279,11 +284,11 @@ class Counter:
             self._failures[attempt.kind] = _MOST_ATTEMPTS
             raise
         finally:
-            op_log.close(self)
+            self.abandon()
 
-    def _add(self, attempt: _Attempt, joins_calls: bool) -> None:
+    def _add(self, attempt: _Attempt) -> None:
         start, counts = time.monotonic(), self._session.counts
-        count = attempt.recording.close(joins_calls)
+        count = attempt.recording.close(joins_calls=self._has_fetched)
         self._memory.note_gradients(self._session.model())
         if attempt.has_gradients:
             self._ended_early = not count.has_backward

@@ -37,12 +37,13 @@ _NO_FLOPS = re.compile(
     | aten::(\w*_)?(
         # activations and arithmetic
         [cgps]?elu|[pr]?relu6?|rrelu|silu|mish|glu|hard\w+|soft(max|plus|shrink)|sigmoid|threshold
-        |add|sub|rsub|mul|div|floor_divide|lerp|addc(mul|div)|sqrt|neg|abs|complex|polar|where|cross
+        |add|sub|rsub|mul|div|floor_divide|lerp|addc(mul|div)|sqrt|neg|abs|complex|where|cross
         |i?[lr]shift|i?(and|or|xor)|isin|dropout|masked_scale|fused_[gl]\w+_cell
+        |foreach|conj_physical|rad2deg|(?<=::)polar|fq_helper|quantized_tensor
         # reductions, scans, sorting and losses
         |(nan)?(sum|mean|median)|prod|a?(min|max)|a(rg)?(min|max)|aminmax|all|any|allclose|equal
         |std|var|norm|renorm|powsum|dist|trace|mode|logsumexp|cum(sum|prod|min|max)|logcumsumexp
-        |sort|topk|kthvalue|unique2?|nonzero|bincount|histc|histogram|bucketize|searchsorted
+        |(arg)?sort|topk|kthvalue|unique2?|nonzero|bincount|histc|histogram|bucketize|searchsorted
         |loss(2d)?|cross_entropy|segment_reduce
         # pooling, resampling and padding
         |(un)?pool[123]d|upsample|grid_sampler|pad([123]d)?|im2col|col2im|(un)?shuffle
@@ -60,7 +61,7 @@ _NO_FLOPS = re.compile(
     )(_\w*)?""",
     re.VERBOSE,
 )
-_PRODUCT = re.compile(r"mm(_|$)|matmul|conv(?!ert)|attention|_linear(_|$)|::linear|_exp$")
+_PRODUCT = re.compile(r"mm(_|$)|matmul|conv(?!ert)|attention|_linear(_|$)|::linear")
 
 
 def of(op: Op) -> tuple[int, str] | None:
@@ -91,6 +92,13 @@ def _product(first: int, op: Op) -> tuple[int, Operand]:
     """Of vectors, matrices or batches of them, from the argument `first` on."""
     left, right = op.arguments[first : first + 2]
     return prod(left.shape) * (right.shape[-1] if len(right.shape) > 1 else 1), left
+
+
+def _grouped_product(op: Op) -> tuple[int, Operand]:
+    """Groups divide an axis of an operand that has two, as tokens are divided among experts."""
+    left, right = op.arguments[:2]
+    groups = left.shape[0] if len(left.shape) == len(right.shape) == 3 else 1
+    return groups * prod(left.shape[-2:]) * right.shape[-1], left
 
 
 def _outer_product(op: Op) -> tuple[int, Operand]:
@@ -155,6 +163,7 @@ _FORMULAS: dict[str, _Formula] = {
     **dict.fromkeys(("_int_mm", "_scaled_mm", "_scaled_mm_v2"), partial(_product, 0)),
     **dict.fromkeys(("addmm", "addbmm", "baddbmm", "addmv"), partial(_product, 1)),
     "_addmm_activation": partial(_product, 1),
+    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm"), _grouped_product),
     "addr": _outer_product,
     **dict.fromkeys(("convolution", "_convolution", "mkldnn_convolution"), _convolution),
     **dict.fromkeys(("cudnn_convolution_relu", "cudnn_convolution_add_relu"), _convolution),

@@ -70,8 +70,9 @@ class Recording:
 
     def close(self, joins_calls: bool) -> Count:
         """Unless `joins_calls`, a call of the model without gradients is another step."""
-        calls = {move.call for move in self._moves}
-        others = calls - self._trained - {None} if self._trained and not joins_calls else set()
+        calls = [move.call for move in self._moves if move.call is not None]
+        own = (calls if joins_calls else self._trained) if self._trained else calls[:1]
+        others = set(calls).difference(own)
         books = _Books(self._weights())
         for row, call in self._calls:
             if call not in others:
@@ -95,7 +96,7 @@ class Recording:
         books.keep_alive(op_log.live_storages())
         return books.ledger.saved()
 
-    def _ops(self, other_calls: set[int | None]) -> Iterator[tuple[Op, bool, Payer]]:
+    def _ops(self, other_calls: set[int]) -> Iterator[tuple[Op, bool, Payer]]:
         starts = [move.first_op for move in self._moves]
         for outermost in op_log.read(starts[0]):
             _, payer, call = self._moves[bisect_right(starts, outermost.number) - 1]
