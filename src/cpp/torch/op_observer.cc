@@ -54,7 +54,8 @@ std::string IdOf(const c10::StorageImpl* storage) {
 void DescribeTensor(const at::Tensor& tensor, std::string& out) {
   using Key = c10::DispatchKey;
   const c10::DispatchKeySet keys = tensor.key_set();
-  if (keys.has(Key::Python) && keys.has_backend(c10::BackendComponent::MetaBit)) {
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  if (keys.has(Key::Python) && storage && storage.device_type() == c10::kMeta) {
     out += R"({"kind":"fake"})";
     return;
   }
@@ -68,7 +69,6 @@ void DescribeTensor(const at::Tensor& tensor, std::string& out) {
     out += R"({"kind":"opaque"})";
     return;
   }
-  const c10::Storage& storage = tensor.storage();
   if (!op_log.storages.count(storage.unsafeGetStorageImpl())) {
     op_log.storages.emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
   }

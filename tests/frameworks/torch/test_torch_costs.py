@@ -418,3 +418,18 @@ def test_the_probe_does_the_work_that_it_claims_and_draws_no_random_number():
     assert len(trials) == 2
     assert [*probe.products("no such type", 64), *probe.products("bool", 64)] == []
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_decoding_is_not_scaled_from_the_prompt():
+    model = layerclock.instrument(stack(last=Calling(lambda _, x: x[:, -1] @ X[:4])), costs=True)
+    with torch.no_grad():
+        for tokens in (10, 1, 1, 1):
+            model(torch.ones(8, tokens, 4))
+    assert layerclock.report(model)["last"].forward_flops == PRODUCT
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_scripted_part_is_counted_as_a_whole():
+    profile = counted(stack(first=nn.Linear(4, 4), part=torch.jit.script(net())))
+    assert flops_of(profile["part"]) == (2 * PRODUCT, 4 * PRODUCT)

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from torch.compiler import is_compiling
@@ -18,16 +19,19 @@ from layerclock._frameworks.patching import Function, Patch
 from layerclock._frameworks.torch import gpus, private_torch
 from layerclock._frameworks.torch.session import TorchSession, sessions
 from layerclock._frameworks.torch.tracker import thread
-from layerclock._runtime.attribution import Attribution
 from layerclock._runtime.registry import guarded, stop_timing
+
+_MOST_PLANS = 1024  # there may be an optimizer for each weight
+_is_removed = attrgetter("removed")
+_followed: dict[type, int] = {}  # with the state of the registry when its hooks were put in
 
 
 @guarded
 def follow(optimizer: Any) -> None:
     """Before its step. Only `costs=True` needs to hear of the errors of a fused update."""
-    if sessions:
-        has_costs = any(each.counter for each in list(sessions.values()))
-        sessions.install(_install, type(optimizer), has_costs)
+    if sessions and _followed.get(kind := type(optimizer)) != sessions.changes:
+        _followed[kind] = sessions.changes
+        sessions.install(_install, kind, any(each.counter for each in list(sessions.values())))
 
 
 def _install(_: ExitStack, kind: type, has_costs: bool) -> None:
@@ -124,27 +128,24 @@ def _timelines(weights: Sequence[Any]) -> list[_Timeline]:
     tracker, found = thread.tracker, []
     for replica, at in tracker.positions.items():
         session, outer = replica.session, at.attribution
-        if not (at.owner and outer.payer.phase == "optimizer"):
-            continue
-        # A marker on one stream says nothing of the work on another device.
-        gpu = tracker.gpus.get(replica)
-        if isinstance(session, TorchSession) and all(gpus.gpu_of(x) == gpu for x in weights):
-            stamps, stream = _stamps(session, outer, weights), tracker.stream_number(replica)
+        if at.owner and outer.payer.phase == "optimizer" and isinstance(session, TorchSession):
+            plans, key = session.update_plans, (outer, tracker.gpus.get(replica), *map(id, weights))
+            if key not in plans or any(map(_is_removed, plans[key][1])):
+                tracker.in_a_break(functools.partial(_plan, session, key, weights))
+            stamps, stream = plans[key][0], tracker.stream_number(replica)
             found.append(_Timeline(stamps, outer.stamp, outer.stamp, tracker.thread_id, stream))
     return found
 
 
-def _stamps(
-    session: TorchSession, outer: Attribution, weights: Sequence[Any]
-) -> dict[int, Sequence[int]]:
-    holders, keys = session.weight_holders, list(map(id, weights))
-    if any(key not in holders or ((node := holders[key]) and node.removed) for key in keys):
-        thread.tracker.in_a_break(functools.partial(_look_up, session, keys))
-    return {key: outer.in_update(holders[key]).stamp for key in keys}
-
-
-def _look_up(session: TorchSession, keys: list[int]) -> None:
-    """Another model's weights are noted too, so that they cause no further search."""
-    known = session.weight_holders
-    known |= dict.fromkeys([*known, *keys])
-    known |= {key: node for key, (node, _) in session.holders().items() if isinstance(key, int)}
+def _plan(session: TorchSession, key: tuple[Any, ...], weights: Sequence[Any]) -> None:
+    """Which weights have a gradient may vary from step to step, so the model is seldom searched."""
+    (outer, gpu, *ids), holders = key, session.weight_holders
+    if any(each not in holders or ((node := holders[each]) and node.removed) for each in ids):
+        holders |= dict.fromkeys([*holders, *ids])  # another model's weights stay None
+        holders |= {each: node for each, (node, _) in session.holders().items()}
+    # A marker on one stream says nothing of the work on another device.
+    ids = ids if all(gpus.gpu_of(each) == gpu for each in weights) else []
+    if len(session.update_plans) >= _MOST_PLANS:
+        session.update_plans.clear()
+    stamps = {each: outer.in_update(holders[each]).stamp for each in ids}
+    session.update_plans[key] = stamps, {node for each in ids if (node := holders[each])}

@@ -180,10 +180,8 @@ def has_step_hooks(optimizer: Any) -> bool:
 
 def uncompiled(module: Any) -> Any:
     """The module that `torch.compile` was given, if `module` is what it returned."""
-    while (
-        inner := getattr(module, "__dict__", {}).get("_modules", {}).get("_orig_mod")
-    ) is not None:
-        module = inner
+    while "_orig_mod" in (children := getattr(module, "__dict__", {}).get("_modules", ())):
+        module = children["_orig_mod"]  # a scripted module's children have no `get`
     return module
 
 

@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -54,7 +54,9 @@ class TorchSession(Session):
         self.counter = Counter(self, self.training_memory) if selection.costs else None
         TorchSession.have_counted |= selection.costs
         self.idle_layers = IdleLayers(self.tree)
-        self.weight_holders: dict[int, LayerNode | None] = {}  # by the id of a weight
+        self.weight_holders: dict[Hashable, LayerNode | None] = {}  # by the id of a weight
+        # For a loop of an optimizer: the stamp of each weight, and the layers that hold them.
+        self.update_plans: dict[Hashable, tuple[dict[int, Sequence[int]], set[LayerNode]]] = {}
 
     @property
     def is_in_own_loop(self) -> bool:

@@ -31,6 +31,7 @@ Parameters = ParamSpec("Parameters")
 _MOST_REPEATS = 3  # of a call whose backward pass may never come
 _MOST_PASSES = 8  # backward passes of other models, as a GAN's critic has
 _MOST_ATTEMPTS = 3  # at one kind of step
+_MOST_CHANGES = 64  # of the weights, after which they are taken to change all the time
 _LOOK_BUDGET = 0.001  # of the time, for looking whether weights have been frozen or replaced
 _NO_OBSERVER = (
     "FLOPs and saved tensors are not counted, as that needs the node observer. "
@@ -89,7 +90,7 @@ class Counter:
         self._retries = 0
         self._saw_compiled = False
         self._weights: Hashable = None
-        self._next_look = 0.0
+        self._next_look, self._changes = 0.0, 0
         self._last_inference: Count | None = None
         # Of the step under way, be it counted or not:
         self._called: set[LayerNode] = set()
@@ -241,9 +242,10 @@ class Counter:
                     self._finish()
         if not self._called and at.owner:
             self._look_at_weights(model)
-            mode = at.owner.mode
-            kind = self._generation, self._retries * has_gradients, has_gradients, is_training
-            self._start(tracker, (*kind, mode, node), at, scope.input_shape)
+            # Decoding one token at a time is no smaller version of reading a prompt.
+            is_decoding = (shape := scope.input_shape) is not None and shape[1:2] == (1,)
+            kind = node, at.owner.mode, has_gradients, is_training, is_decoding
+            self._start(tracker, (kind, self._generation, self._retries * has_gradients), at, shape)
         self._called.add(node)
         self._may_train |= has_gradients and is_training
         if self._attempt:
@@ -254,7 +256,8 @@ class Counter:
             weights = [(id(x), x.requires_grad, x.dtype) for x in anatomy.weights_of(model)]
             self._next_look = start + (time.monotonic() - start) / _LOOK_BUDGET
             if self._weights not in (None, found := hash(tuple(weights))):
-                self._generation += self._generation < 64  # in case they change all the time
+                self._changes += 1
+                self._generation += self._changes <= _MOST_CHANGES
             self._weights = found
 
     def _start(
