@@ -81,6 +81,9 @@ class KerasLibrary(Protocol):
 
     def weights_of(self, layer: Any) -> list[Any]: ...
 
+    def optimizer_state(self, holder: Any) -> list[tuple[tuple[Any, ...], Any]]:
+        """If it is an optimizer, its variables, each after the keys that its weight may go by."""
+
     def is_leaf(self, layer: Any) -> bool:
         """These call their children once for each time step, or bypass them."""
         return isinstance(layer, self.module.layers.RNN | self.module.layers.TimeDistributed)

@@ -10,6 +10,7 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.keras_tensor import any_symbolic_tensors
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
+from layerclock._frameworks.keras import optimizer_state
 from layerclock._frameworks.keras.library import KerasLibrary, leaves_of
 from layerclock._frameworks.patching import Function
 from layerclock._model.records import Phase
@@ -95,6 +96,17 @@ class Keras3(KerasLibrary):
 
     def weights_of(self, layer: Any) -> list[Any]:
         return list(getattr(layer, "weights", ()))
+
+    def optimizer_state(self, holder: Any) -> list[tuple[tuple[Any, ...], Any]]:
+        """On PyTorch, a layer's weights are known by the parameters that they wrap."""
+        if not (isinstance(holder, BaseOptimizer) and holder.built):
+            return []
+        owned = optimizer_state.owners(holder, holder._variables, holder._trainable_variables)
+        return [
+            ((id(weight), id(getattr(weight, "_value", weight))), variable)
+            for weight, variable in owned
+            if weight is not None
+        ] + self.optimizer_state(getattr(holder, "inner_optimizer", None))
 
     def state_of(self, holder: Any) -> list[Any]:
         if isinstance(holder, keras.random.SeedGenerator):

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from layerclock._frameworks.keras.library import libraries
+from layerclock._frameworks.keras.restore_state import held_by
 from layerclock._frameworks.versions import keras_caveats
 from layerclock._model.activity import IDLE
 from layerclock._model.records import MODES, Mode
+from layerclock._model.work import Memory
+from layerclock._runtime.layer_node import LayerNode
 from layerclock._runtime.layer_tree import Anatomy
 from layerclock._runtime.selection import Selection
 from layerclock._runtime.session import Session
+from layerclock._runtime.weights import bytes_of
 
 
 class Batch(NamedTuple):
@@ -32,6 +38,35 @@ class KerasSession(Session):
         self.batches: dict[Mode, Batch] = {}  # those under way
         self.steps_done = dict.fromkeys(MODES, 0)  # timed or not
         self.uncounted = dict.fromkeys(MODES, 0)  # the batches whose samples are yet to be counted
+        # Those that a backend has seen at work, by id. The model's attributes are looked at too.
+        self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def with_training_memory(
+        self, holders: dict[Hashable, tuple[LayerNode, Memory]]
+    ) -> Iterable[tuple[LayerNode, Memory]]:
+        return super().with_training_memory(self.with_optimizer_state(holders, {}))
+
+    def with_optimizer_state(
+        self,
+        holders: dict[Hashable, tuple[LayerNode, Memory]],
+        aliases: Mapping[Hashable, Hashable],
+    ) -> dict[Hashable, tuple[LayerNode, Memory]]:
+        """That of Keras's optimizers. What they keep for no weight, such as a count, is left out.
+
+        `aliases` gives the key of a weight that an optimizer knows by another name.
+        """
+        held, seen = dict(holders), set[int]()
+        for candidate in [*held_by(self.model()), *self.optimizers.values()]:
+            for keys, variable in (
+                x for each in libraries for x in each.optimizer_state(candidate)
+            ):
+                key = next((x for each in keys if (x := aliases.get(each, each)) in held), None)
+                if key is not None and id(variable) not in seen:
+                    seen.add(id(variable))
+                    node, memory = held[key]
+                    size = memory.optimizer + bytes_of(variable.shape, variable.dtype)
+                    held[key] = node, replace(memory, optimizer=size)
+        return held
 
     def caveats(self) -> list[str]:
         library = libraries.of(self.model())

@@ -13,6 +13,7 @@ from tf_keras.src.engine.compile_utils import LossesContainer, MetricsContainer
 from tf_keras.src.engine.keras_tensor import KerasTensor
 from tf_keras.src.optimizers.optimizer import _BaseOptimizer
 
+from layerclock._frameworks.keras import optimizer_state
 from layerclock._frameworks.keras.library import KerasLibrary
 from layerclock._frameworks.patching import Function, patch, patch_all
 from layerclock._frameworks.tensorflow import private_tf
@@ -82,6 +83,19 @@ class _Legacy(KerasLibrary):
             return list(layer.weights)
         except ValueError:  # a model that is not built
             return []
+
+    def optimizer_state(self, holder: Any) -> list[tuple[tuple[Any, ...], Any]]:
+        """These optimizers know a weight only by its unique id."""
+        if not isinstance(holder, _OPTIMIZERS):
+            return []
+        if (inner := getattr(holder, "inner_optimizer", None)) is not None:
+            return self.optimizer_state(inner)
+        if hasattr(holder, "_slots"):
+            return [((key,), each) for key, own in holder._slots.items() for each in own.values()]
+        owned = optimizer_state.owners(
+            holder, self.state_of(holder), list(getattr(holder, "_index_dict", ()))
+        )
+        return [((key,), variable) for key, variable in owned if key is not None]
 
     def state_of(self, holder: Any) -> list[Any]:
         if isinstance(holder, _OPTIMIZERS):
