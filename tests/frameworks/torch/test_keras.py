@@ -291,6 +291,15 @@ def test_costs_of_a_fit(optimizer, is_estimate):
     assert layerclock.report(model, "test")["block/inner"].forward_flops == 2 * product
 
 
+def test_the_state_of_an_optimizer_in_a_loop_of_ones_own():
+    model, optimizer = layerclock.instrument(stack(), costs=True), keras.optimizers.Adam()
+    model(X, training=True).sum().backward()
+    weights = model.trainable_weights
+    with torch.no_grad():
+        optimizer.apply([each.value.grad for each in weights], weights)
+    assert layerclock.report(model)["first"]._memory.optimizer == 2 * 80
+
+
 def test_ops_lists_the_optimizer_and_leaves_it_as_it_was():
     fit(model := stack())
     before = values(model)

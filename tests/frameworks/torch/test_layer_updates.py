@@ -121,7 +121,7 @@ def test_only_layers_that_do_nothing_return_their_input(start):
         assert found("predict") - {"own"} == {"identity", "never", "dropout"}
     for _ in range(2):
         model.train()(X)
-        model(X.clone()).sum().requires_grad_()
         with torch.no_grad():
             model.eval()(X)
-    assert found("predict") == set(idle)
+    # Under `inference_mode`, no tensor says whether it was changed.
+    assert found("predict") == set(idle) - ({"own"} if start is torch.inference_mode else set())

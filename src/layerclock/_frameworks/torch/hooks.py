@@ -189,7 +189,13 @@ def _begin_call(scope: Scope, starting: Sequence[TorchSession], batch: Any) -> O
     mode: Mode = "train" if torch.is_grad_enabled() else "predict"
     for session in starting:
         session.thread = threading.get_ident()
-        session.idle_layers.note_call()
+        if (
+            not session.has_trained
+            and mode == "train"
+            and getattr(session.model(), "training", False)
+        ):
+            session.has_trained = True
+            idle_layers.look_again(session.tree)
         if session.counter and scope.input_shape:
             session.counter.batch_shape = scope.input_shape
     return thread.tracker.begin(scope, starting, mode, batch)

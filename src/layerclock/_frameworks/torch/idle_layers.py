@@ -8,7 +8,6 @@ import torch
 
 from layerclock import _core
 from layerclock._frameworks.torch import anatomy, private_torch
-from layerclock._runtime.layer_node import LayerNode
 from layerclock._runtime.layer_tree import LayerTree
 from layerclock._runtime.registry import guarded
 
@@ -39,28 +38,7 @@ def was_idle(module: Any, args: Any, output: Any, before: State | None) -> bool 
     return before == state_of(args) and not [*anatomy.weights_of(module), *buffers]
 
 
-class IdleLayers:
-    """A dropout does nothing in inference. So once a model trains, only training shows it."""
-
-    def __init__(self, tree: LayerTree) -> None:
-        self._tree, self._has_trained = tree, False
-        self._working: set[tuple[LayerNode, int]] = set()  # with the id of its layer
-
-    def note_call(self) -> None:
-        if not self._has_trained and self._is_training():
-            self._has_trained = True
-            for node in self._tree.root.descendants():
-                if node.returns_input:
-                    node.returns_input = False
-                    _core.forget_calls()  # a call that the cursor repeats is not looked at
-
-    def judge(self, node: LayerNode, was_idle: bool | None) -> bool:
-        if was_idle is False:
-            self._working.add((node, node.layer_id))
-        if (node, node.layer_id) in self._working:
-            return False
-        is_telling = was_idle and (self._is_training() or not self._has_trained)
-        return bool(is_telling) or node.returns_input
-
-    def _is_training(self) -> bool:
-        return torch.is_grad_enabled() and getattr(self._tree.root.layer(), "training", True)
+def look_again(tree: LayerTree) -> None:
+    """As training begins, in which a dropout does something. The cursor looks at no output."""
+    if any(node.returns_input for node in tree.root.descendants()):
+        _core.forget_calls()

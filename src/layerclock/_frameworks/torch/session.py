@@ -16,7 +16,6 @@ from layerclock._frameworks.torch import anatomy, private_torch
 from layerclock._frameworks.torch.costs.counter import Counter
 from layerclock._frameworks.torch.costs.probe import TorchProbe
 from layerclock._frameworks.torch.costs.training_memory import TrainingMemory
-from layerclock._frameworks.torch.idle_layers import IdleLayers
 from layerclock._model.profile import Profile
 from layerclock._model.records import Mode
 from layerclock._model.work import Memory
@@ -53,7 +52,7 @@ class TorchSession(Session):
         self.training_memory = TrainingMemory()
         self.counter = Counter(self, self.training_memory) if selection.costs else None
         TorchSession.have_counted |= selection.costs
-        self.idle_layers = IdleLayers(self.tree)
+        self.has_trained = False  # it has been called in training mode, with gradients
         self.weight_holders: dict[Hashable, LayerNode | None] = {}  # by the id of a weight
         # For a loop of an optimizer: the stamp of each weight, and the layers that hold them.
         self.update_plans: dict[Hashable, tuple[dict[int, Sequence[int]], set[LayerNode]]] = {}

@@ -217,13 +217,10 @@ class TorchTracker(ThreadTracker):
     ) -> None:
         if not self._placed[0]:  # as in an untimed step
             return
-        shapes = tensors.output_shape_of(output)
-        was_idle = idle_layers.was_idle(module, args, output, before)
-        for replica, position in self.positions.items():
-            caller = position.attribution.caller
-            if caller and caller.layer() is module and not position.attribution.payer.backward:
-                is_idle = _torch(replica).idle_layers.judge(caller, was_idle)
-                note_output({replica: position}, module, shapes, is_idle)
+        if (is_idle := idle_layers.was_idle(module, args, output, before)) is None:
+            callers = (at.attribution.caller for at in self.positions.values())
+            is_idle = any(x and x.layer() is module and x.returns_input for x in callers)
+        note_output(self.positions, module, tensors.output_shape_of(output), is_idle)
         if (at := self._cursor.attribution()) and at.caller and at.caller.layer() is module:
             shape = at.caller.output_shape
             native_of(at).output_shape = shape[0] if shape and type(shape[0]) is tuple else shape

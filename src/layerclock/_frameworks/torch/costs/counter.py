@@ -196,6 +196,7 @@ class Counter:
         """The model may have changed. The old counts stay until there is a new one."""
         self._generation += 1
         self._retries, self._saw_compiled = 0, False
+        self._weights, self._next_look = None, 0.0
         self._failures.clear()
 
     def abandon(self) -> None:

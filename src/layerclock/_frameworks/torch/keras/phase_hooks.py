@@ -6,8 +6,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from layerclock._frameworks.keras.session import KerasSession
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.torch import layer_updates, optimizers, phases
+from layerclock._frameworks.torch.session import sessions
 from layerclock._frameworks.torch.tracker import thread
 from layerclock._model.records import Phase
 
@@ -45,6 +47,9 @@ def _update(
 ) -> Any:
     """Outside any step, it completes one of the user's own loop."""
     tracker = thread.tracker
+    for session in list(sessions.values()):
+        if isinstance(session, KerasSession) and session.selection.costs:
+            session.optimizers[id(optimizer)] = optimizer
     if tracker.untimed or any(at.in_step for at in tracker.positions.values()):
         return _in_phase("optimizer", original, optimizer, *args, **kwargs)
     given = args[1] if len(args) > 1 else kwargs.get("trainable_variables")
