@@ -123,8 +123,11 @@ def note_output(
     for position in positions.values() if shape is not None else ():
         caller = position.attribution.caller
         if caller and caller.layer() is layer and not position.attribution.payer.backward:
+            # In every call, or a validation would make a dropout look as if it did nothing.
+            caller.returns_input = is_input and (
+                caller.returns_input or caller.output_shape is None
+            )
             caller.saw_output(shape)
-            caller.returns_input = is_input
 
 
 def _concerned(stack: Stack, sessions: Mapping[int, Session]) -> Iterable[Session]:

@@ -72,3 +72,11 @@ def test_depth_and_only():
     ):
         layerclock.instrument(model, **settings).train_on_batch(X, Y)
         assert paths(layerclock.report(model)) == expected
+
+
+def test_the_layers_that_never_do_anything_are_known():
+    idle = [layers.Identity(name="same"), layers.Dropout(0.0, name="never")]
+    busy = [layers.Dropout(0.5, name="drop"), layers.Dense(1, name="head")]
+    model = compiled(keras.Sequential([keras.Input((4,)), layers.Dense(4), *idle, *busy]))
+    fit(layerclock.instrument(model), validation_data=(X, Y))
+    assert [row.path for row in layerclock.report(model) if row._returns_input] == ["same", "never"]
