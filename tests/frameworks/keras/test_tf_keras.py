@@ -155,3 +155,10 @@ def test_the_run_command(tmp_path):
     profile = layerclock.load(saved)
     assert (steps(profile), len(profile.lifecycle.get_stats("fit")[2])) == (8, 2)
     assert_timed(profile, "head")
+
+
+@pytest.mark.parametrize("optimizers", [tf_keras.optimizers, tf_keras.optimizers.legacy])
+def test_costs_include_the_state_of_either_kind_of_optimizer(optimizers):
+    fit(model := layerclock.instrument(nested_model(optimizer=optimizers.Adam()), costs=True))
+    first = layerclock.report(model)["first"]
+    assert (first.forward_flops, first._memory.optimizer) == (2 * 2 * 4 * 4, 2 * first.param_bytes)

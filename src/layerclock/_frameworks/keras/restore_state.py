@@ -41,7 +41,7 @@ class VariableBackup:
 
     def add(self, captured: Iterable[Any]) -> None:
         """Also looks through the members again, which may have been built since."""
-        held = (each for holder in (*self._members, *_global_state()) for each in _held_by(holder))
+        held = (each for holder in (*self._members, *_global_state()) for each in held_by(holder))
         for variable in (*captured, *(v for each in held for v in self.variables_of(each))):
             self.keep(variable)
 
@@ -66,7 +66,7 @@ def _refill(collection: Any, earlier: Any) -> None:
     (collection.extend if isinstance(collection, list) else collection.update)(earlier)
 
 
-def _held_by(holder: Any) -> Iterator[Any]:
+def held_by(holder: Any) -> Iterator[Any]:
     """A layer or module, and its attributes, such as optimizers, metrics and generators."""
-    for value in [holder, *vars(holder).values()] if holder is not None else []:
+    for value in [holder, *getattr(holder, "__dict__", {}).values()]:
         yield from value if isinstance(value, list | tuple) else [value]

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
-from layerclock._frameworks.keras.library import leaves_of, libraries
+from layerclock._frameworks.keras.library import libraries
+from layerclock._frameworks.keras.restore_state import held_by
 from layerclock._frameworks.versions import keras_caveats
 from layerclock._model.activity import IDLE
 from layerclock._model.records import MODES, Mode
@@ -55,9 +56,7 @@ class KerasSession(Session):
         `aliases` gives the key of a weight that an optimizer knows by another name.
         """
         held, seen = dict(holders), set[int]()
-        values = list(getattr(self.model(), "__dict__", {}).values())
-        attributes = [each for value in values for each in leaves_of(value)]
-        for candidate in [*attributes, *self.optimizers.values()]:
+        for candidate in [*held_by(self.model()), *self.optimizers.values()]:
             for keys, variable in (
                 x for each in libraries for x in each.optimizer_state(candidate)
             ):

@@ -324,6 +324,11 @@ def op_index(op: Any) -> int:
     return int(op._id) - 2  # ids 0 and 1 are the graph's hidden source and sink
 
 
+def is_op(op_type: str) -> bool:
+    """A legacy function is called by a node that has its name for a type."""
+    return op_def_registry.get(op_type) is not None
+
+
 def op_signature(op_type: str) -> Any:
     return op_def_registry.get(op_type) or function_def(op_type).signature
 

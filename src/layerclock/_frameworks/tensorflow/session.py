@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from layerclock._frameworks.keras.session import KerasSession
 from layerclock._frameworks.tensorflow import anatomy, private_tf
 from layerclock._frameworks.tensorflow.costs.probe import TensorFlowProbe
+from layerclock._frameworks.tensorflow.costs.state import Counting
 from layerclock._frameworks.tensorflow.hooks.op_groups import OpGroup
 from layerclock._model.profile import Profile
 from layerclock._model.records import Mode
@@ -20,13 +21,6 @@ from layerclock._runtime.registry import Registry
 from layerclock._runtime.roofline import Probe
 from layerclock._runtime.scopes import Kind, Scope, Stack
 from layerclock._runtime.selection import Selection
-
-
-class OpenCount(NamedTuple):
-    """In the user's own loop, a count stays open until the next step begins."""
-
-    publish: Callable[[], object]
-    abandon: Callable[[], object]
 
 
 class TensorFlowSession(KerasSession):
@@ -45,30 +39,21 @@ class TensorFlowSession(KerasSession):
         self.compiled_modules: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         # By a variable's id, its layer if that has a large weight, for `hooks/update_hooks.py`.
         self.large_layers: dict[Hashable, weakref.ref[Any] | None] = {}
-        # For `costs/counting.py`
-        self.may_count = selection.costs
-        self.open_counts: dict[Hashable, OpenCount] = {}
-        self.pending_block: Scope | None = None  # a step block that has yet to call the model
-        self.has_seen_block = False
-        self.builds = 0  # the counted steps in which a layer made a variable
-        self.batch_sizes: dict[Mode | None, int | None] = {}  # of Keras's latest loops
-        self.new_step_functions: set[Mode | None] = set()
-        self.trained_when_counted: set[Hashable] = set()
-        self.sparse_gradients: dict[Hashable, int] = {}  # their bytes, by the key of the weight
+        self.counting = Counting(selection.costs)
         strategy = getattr(model, "distribute_strategy", None)
         if strategy is not None and not private_tf.is_default_strategy(strategy):
             self.spread_over(tuple(strategy.extended.worker_devices))
 
     def report(self, mode: Mode | None, in_passing: bool = False) -> Profile:
-        for count in [] if in_passing else list(self.open_counts.values()):
+        for count in [] if in_passing else list(self.counting.open.values()):
             count.publish()
         return super().report(mode, in_passing)
 
     def clear(self) -> None:
         """Freezing a layer changes an eager step's work, with no new trace to show for it."""
         super().clear()
-        if self.selection.costs and self.trained_when_counted != self.trained():
-            for count in list(self.open_counts.values()):
+        if self.selection.costs and self.counting.trained != self.trained():
+            for count in list(self.counting.open.values()):
                 count.abandon()
             self.counts.clear()
             for traced in list(self.traced_functions):
@@ -80,7 +65,7 @@ class TensorFlowSession(KerasSession):
 
     def note_step_function(self, model: Any, mode: Mode) -> None:
         super().note_step_function(model, mode)
-        self.new_step_functions.add(mode)
+        self.counting.new_step_functions.add(mode)
 
     def with_training_memory(
         self, holders: dict[Hashable, tuple[LayerNode, Memory]]
@@ -90,7 +75,7 @@ class TensorFlowSession(KerasSession):
         held = self.with_optimizer_state(
             holders, {private_tf.variable_id(x): id(x) for x in weights}
         )
-        for key, size in self.sparse_gradients.items():
+        for key, size in self.counting.sparse_gradients.items():
             if key in held and held[key][1].gradients and not held[key][1].optimizer:
                 held[key] = held[key][0], replace(held[key][1], gradients=size)
         return held.values()
@@ -99,7 +84,7 @@ class TensorFlowSession(KerasSession):
         return TensorFlowProbe(profile.device) if private_tf.executing_eagerly() else None
 
     def drop_caches(self) -> None:
-        for count in list(self.open_counts.values()) if self.stopped else ():
+        for count in list(self.counting.open.values()) if self.stopped else ():
             count.abandon()
         self.transitions.clear()
         for traced in list(self.traced_functions) if self.stopped else ():

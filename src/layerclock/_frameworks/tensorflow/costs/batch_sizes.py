@@ -26,12 +26,12 @@ def install(undo: ExitStack, library: KerasLibrary) -> None:
 
 def _loop(mode: Mode, original: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     session = sessions.get(id(model))
-    if session and session.may_count and libraries.steps_per_execution(model) > 1:
-        session.batch_sizes[mode] = None
+    if session and session.counting.is_on and libraries.steps_per_execution(model) > 1:
+        session.counting.batch_sizes[mode] = None
         with suppress(Exception):  # Keras says what is wrong with the arguments
             given = inspect.signature(original).bind(model, *args, **kwargs).arguments
             if size := _size_of(given["x"], given.get("batch_size")):
-                session.batch_sizes[mode] = -(-size // len(session.replicas))
+                session.counting.batch_sizes[mode] = -(-size // len(session.replicas))
     return original(model, *args, **kwargs)
 
 

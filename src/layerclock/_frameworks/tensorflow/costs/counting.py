@@ -19,10 +19,11 @@ from layerclock._frameworks.patching import Function
 from layerclock._frameworks.tensorflow import private_tf
 from layerclock._frameworks.tensorflow.costs import out_of_memory
 from layerclock._frameworks.tensorflow.costs.formulas import Attrs
+from layerclock._frameworks.tensorflow.costs.state import OpenCount
 from layerclock._frameworks.tensorflow.costs.step_count import StepCount
 from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker, eager_tracker
 from layerclock._frameworks.tensorflow.markers.traced_functions import TracedFunction
-from layerclock._frameworks.tensorflow.session import OpenCount, TensorFlowSession
+from layerclock._frameworks.tensorflow.session import TensorFlowSession
 from layerclock._locks import new_lock
 from layerclock._model.records import Mode, Shape, Signal
 from layerclock._runtime.positions import Position
@@ -38,7 +39,11 @@ def begin_scope(tracker: EagerTracker, scope: Scope) -> None:
     """An eager scope has just been entered."""
     for replica, position in tracker.positions.items():
         session = replica.session
-        if not isinstance(session, TensorFlowSession) or replica.index or not session.may_count:
+        if (
+            not isinstance(session, TensorFlowSession)
+            or replica.index
+            or not session.counting.is_on
+        ):
             continue
         if scope is position.owner and scope.kind is Kind.STEP_BLOCK:
             _begin_block(tracker, session, scope)
@@ -51,8 +56,8 @@ def begin_scope(tracker: EagerTracker, scope: Scope) -> None:
 
 def _begin_block(tracker: EagerTracker, session: TensorFlowSession, block: Scope) -> None:
     """What kind of step it is shows only once the model is called. The first is counted anyway."""
-    is_first, session.pending_block = not session.has_seen_block, block
-    session.has_seen_block = True
+    is_first, session.counting.pending_block = not session.counting.has_seen_block, block
+    session.counting.has_seen_block = True
     if is_first and (count := _begin(tracker, session, _WHOLE, None)):
         count.owners.add(block.serial)
 
@@ -65,7 +70,7 @@ def _in_block(
     is_new: bool = False,
 ) -> StepCount | None:
     """The first call of the model in a step block."""
-    session.pending_block, count = None, tracker.counts.get(session)
+    session.counting.pending_block, count = None, tracker.counts.get(session)
     if count is None or count.kind != _WHOLE:
         return _begin(tracker, session, (_WHOLE, is_training), shape, None, is_new)
     count.kind, count.shape, count.batch_shape = (_WHOLE, is_training), shape, shape
@@ -77,7 +82,7 @@ def _begin_call(
 ) -> None:
     count, earlier, owner = None, tracker.counts.get(session), position.owner
     assert owner is not None
-    if owner is session.pending_block:
+    if owner is session.counting.pending_block:
         count = _in_block(tracker, session, private_tf.tape_is_active(), call.input_shape)
     elif owner is call:
         part = session.tree.node_of(call.subject()) if call.subject else None
@@ -121,8 +126,8 @@ def keras_step(
     if not (position and position.owner and position.owner.kind is Kind.RUN):
         return step(data)
     mode = position.owner.mode
-    is_new = mode in session.new_step_functions
-    session.new_step_functions.discard(mode)
+    is_new = mode in session.counting.new_step_functions
+    session.counting.new_step_functions.discard(mode)
     if (count := _begin(tracker, session, mode, shape, mode, is_new)) is None:
         return step(data)
     count.owners.add(position.owner.serial)
@@ -177,9 +182,9 @@ def _count_for_function(
     """The count that begins or goes on with this call of the model, and whether it ends with it."""
     position = tracker.positions.get(session.replicas[0])
     owner = position.owner if position and position.in_step else None
-    in_block = owner is not None and owner is session.pending_block
+    in_block = owner is not None and owner is session.counting.pending_block
     fetches = owner is not None and owner.kind is Kind.RUN and not (position and position.step)
-    if not session.may_count or (owner and not (in_block or fetches)):
+    if not session.counting.is_on or (owner and not (in_block or fetches)):
         return []
     batch = (each for each in tensors if each.dtype != tf.resource and each.shape.rank)
     shape = next(map(private_tf.shape_of, batch), None)
@@ -238,10 +243,10 @@ def _begin(
     """None if such a step has been counted. One that `is_new` may run other ops than that."""
     if earlier := tracker.counts.get(session):
         _end(tracker, earlier)
-    if not (session.may_count and (is_new or session.counts.wants(kind, shape))):
+    if not (session.counting.is_on and (is_new or session.counts.wants(kind, shape))):
         return None
     count = tracker.counts[session] = StepCount(session, kind, mode, shape)
-    session.open_counts[count] = OpenCount(
+    session.counting.open[count] = OpenCount(
         partial(_attempt, tracker, count, count.publish, False), partial(_end, tracker, count, True)
     )
     _attempt(tracker, count, _eager_ops.watch, count)
@@ -252,7 +257,7 @@ def _begin(
 def _end(tracker: EagerTracker, count: StepCount, failed: bool = False) -> None:
     if tracker.counts.get(count.session) is count:
         del tracker.counts[count.session]
-        del count.session.open_counts[count]
+        del count.session.counting.open[count]
         _eager_ops.unwatch(count)
         if not failed:
             _attempt(tracker, count, count.publish, True)
@@ -270,7 +275,7 @@ def _attempt(tracker: EagerTracker, count: StepCount, action: Function, *args: A
         return action(*args)
     except Exception as error:
         log.debug("layerclock: a step could not be counted", exc_info=error)
-        count.session.may_count = False
+        count.session.counting.is_on = False
         count.session.complain(
             "A step's work could not be counted. Training and timing are not affected. The cause "
             f"was {type(error).__name__}: {gist(error)}"

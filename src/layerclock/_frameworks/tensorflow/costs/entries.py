@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from layerclock._analysis.ledger import Access, Ledger, Tensor
+from layerclock._frameworks.tensorflow import private_tf
 from layerclock._frameworks.tensorflow.costs.formulas import (
     FILLS,
     GATHERS,
@@ -19,6 +20,7 @@ from layerclock._model.records import Payer
 
 # The others are no part of the forward and the backward pass.
 COUNTED_PHASES = ("forward", "loss", "backward", "other")
+UNREADABLE = "a function that cannot be read"
 _UNKNOWN_SIZE = "a product whose size depends on the data"
 
 
@@ -38,7 +40,8 @@ class OpLedger(Ledger):
     ) -> int | None:
         """Return its FLOPs, or None if they are not known."""
         if (flops := flops_of(op, inputs, outputs, attrs)) is None:
-            self.cannot_count(payer, _UNKNOWN_SIZE if has_formula(op) else op)
+            name = op if private_tf.is_op(op) else UNREADABLE
+            self.cannot_count(payer, _UNKNOWN_SIZE if has_formula(op) else name)
         reads = [] if op in FILLS or op in SHAPE_QUERIES else _accesses(inputs)
         writes = _accesses(outputs)
         if op in GATHERS:

@@ -11,11 +11,15 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from layerclock._frameworks.tensorflow.costs import containers
-from layerclock._frameworks.tensorflow.costs.entries import COUNTED_PHASES, OpLedger
+from layerclock._frameworks.tensorflow.costs.entries import COUNTED_PHASES, UNREADABLE, OpLedger
 from layerclock._frameworks.tensorflow.costs.formulas import SHAPE_QUERIES, VIEWS
 from layerclock._frameworks.tensorflow.costs.operands import Operand, sizes_of
 from layerclock._frameworks.tensorflow.costs.shapes import Shapes, TracedOp
-from layerclock._frameworks.tensorflow.markers.analysis import Analysis, in_dependency_order
+from layerclock._frameworks.tensorflow.markers.analysis import (
+    Analysis,
+    CycleError,
+    in_dependency_order,
+)
 from layerclock._frameworks.tensorflow.markers.dataflow import Boundary, Dataflow, Node, Value
 from layerclock._frameworks.tensorflow.markers.library import CALLERS, FunctionLibrary, callees
 from layerclock._frameworks.tensorflow.markers.schedule import reached
@@ -87,14 +91,18 @@ class Walk:
 
     def _body(self, name: str, context: Stack, used: _Used) -> _Body:
         if (key := (name, context, used)) not in self._bodies:
-            # As for XLA in any execution: what is computed only for its shape is no work to do.
-            flow = Dataflow(self._library, name, context, xla=True)
+            flow = self._flow(name, context)
             analysis = Analysis(flow, self._library, used)
             calls = [each for each in reached(flow, analysis) if each.enters]
             ordered = in_dependency_order(flow.nodes, analysis.working, calls)
             items = [TracedOp(each) if isinstance(each, Node) else each for each in ordered]
             self._bodies[key] = _Body(flow, analysis, items)
         return self._bodies[key]
+
+    def _flow(self, name: str, context: Stack) -> Dataflow:
+        flow = Dataflow(self._library, name, context, xla=False)
+        flow.xla = True  # in any execution, what is computed only for its shape is no work to do
+        return flow
 
     def _op(self, op: TracedOp, inputs: list[Operand], analysis: Analysis) -> list[Operand]:
         node = op.node
@@ -105,7 +113,12 @@ class Walk:
         if op.type in CALLERS:
             if not is_working and op.type.endswith("While"):
                 return op.unknown()
-            return self._call(op, inputs, frozenset(analysis.live_outputs(node)), payer)
+            try:
+                return self._call(op, inputs, frozenset(analysis.live_outputs(node)), payer)
+            except CycleError:  # an imported graph with TensorFlow 1's loops
+                if payer:
+                    self._ledger.cannot_count(payer, UNREADABLE)
+                return op.unknown()
         if op.type == "ScanDataset":  # a `for` over a dataset
             return self._scan(op, inputs)
         if "IteratorGetNext" in op.type:
@@ -179,7 +192,7 @@ class Walk:
         """The runtime prunes what a loop carries for nobody, such as a first layer's gradient."""
 
         def arguments_for(name: str, results: Collection[int] | None) -> frozenset[int]:
-            flow = Dataflow(self._library, name, node.stack, xla=True)
+            flow = self._flow(name, node.stack)
             live = Analysis(flow, self._library, results).live_values
             return frozenset(i for i, value in enumerate(flow.arguments) if value in live)
 

@@ -100,7 +100,7 @@ class Shapes:
         try:
             with self._graph.as_default():
                 made = self._add(op.type, list(map(self._stand_in, inputs)), op.protos)
-        except (ValueError, TypeError, tf.errors.OpError):
+        except (ValueError, TypeError, RuntimeError, tf.errors.OpError):  # or it is a function
             return [None] * len(op.shapes)
         return [sizes_of(each.shape) for each in made.outputs]
 

@@ -31,6 +31,7 @@ _UNKNOWN_BATCH = (
     "A compiled function fetches batches whose size its graph leaves open, so its work is not "
     "counted. Use steps_per_execution=1, or batches of one size with drop_remainder=True."
 )
+_NO_WORK = {*SHAPE_QUERIES, "VarHandleOp", "VarIsInitializedOp", "DestroyResourceOp"}
 _MOST_BUILDS = 3  # in case a model makes a variable in every step
 
 
@@ -103,13 +104,9 @@ class StepCount:
         self, payer: Payer | None, op: str, inputs: Sequence[Any], outputs: Any, attrs: Attrs
     ) -> None:
         if op == "VarHandleOp" and payer and payer.in_model and not self.is_void:
-            self.session.builds += 1  # a layer's initializers are no part of its work
-            self.is_void = self.session.builds <= _MOST_BUILDS
-        if (
-            op in SHAPE_QUERIES
-            or op == "VarHandleOp"
-            or (payer is None and op not in VIEWS and op != "ReadVariableOp")
-        ):
+            self.session.counting.builds += 1  # a layer's initializers are no part of its work
+            self.is_void = self.session.counting.builds <= _MOST_BUILDS
+        if op in _NO_WORK or (payer is None and op not in VIEWS and op != "ReadVariableOp"):
             return
         operands = [self._operand(each, payer) for each in inputs]
         if op == "ReadVariableOp":
@@ -157,7 +154,7 @@ class StepCount:
         payer = payer_at(context)
         arguments = [_with_contents(self._operand(each, payer), each) for each in tensors]
         self._enter_deferred(None)
-        batch_size = self.session.batch_sizes.get(self._mode)
+        batch_size = self.session.counting.batch_sizes.get(self._mode)
         walk = Walk(library, self._ledger, payer_at, enter, batch_size)
         results = walk.function(function.name.decode(), context, arguments)
         if any(each.shape is None and each.dtype != tf.variant for each in walk.fetched):
@@ -195,9 +192,9 @@ class StepCount:
             return
         seconds = self.seconds + time.monotonic() - start
         self.session.counts.add(self.kind, self.shape, count, seconds)
-        self.session.trained_when_counted = self._trained
+        self.session.counting.trained = self._trained
         if count.has_backward:
-            self.session.sparse_gradients = self._sparse_gradients()
+            self.session.counting.sparse_gradients = self._sparse_gradients()
 
     def _enter_deferred(self, results: set[Tensor] | None) -> None:
         """Only the ops that `results` depend on, if those are known.

@@ -78,7 +78,7 @@ def _step(model: weakref.ref[Any], original: Function, data: Any) -> Any:
     if tracker.positions and model().run_eagerly:  # type: ignore[union-attr]
         batch_copies.wait_for(data, session)
     facts = {"input_shape": (shape := first_shape(data))}
-    if session.may_count:
+    if session.counting.is_on:
         original = partial(counting.keras_step, tracker, session, shape, original)
     return call_inside(session, tracker, Kind.STEP, facts, original, (data,), {})
 

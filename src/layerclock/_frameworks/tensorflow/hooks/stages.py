@@ -14,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from layerclock._frameworks.tensorflow import private_tf
+from layerclock._frameworks.tensorflow.costs import counting
 from layerclock._frameworks.tensorflow.hooks.op_groups import OpGroup
 from layerclock._frameworks.tensorflow.hooks.trackers import EagerTracker, Tracker, current_tracker
 from layerclock._frameworks.tensorflow.op import op_library
@@ -41,6 +42,8 @@ def _start_stage(x: Any, name: str) -> Any:
     stage = OpGroup.next((*stack, Scope(Kind.STAGE, name=name)), tracker.within, enters=True)
     values = tf.nest.flatten(x)
     outputs = _cross(tracker, stage, values)
+    if isinstance(tracker, EagerTracker) and tracker.counts:
+        counting.begin_scope(tracker, stage.stack[-1])
     tracker.produced(stage, outputs)
     if all(output is value for output, value in zip(outputs, values, strict=True)):
         return None

@@ -32,6 +32,10 @@ _BY_INDEX = ("Gather", "ResourceGather", "ResourceScatter", "ResourceSparseApply
 _READS_ONLY = _FREE | _READS_ONLY_SHAPES | {"ResourceGather", "ResourceGatherNd"}
 
 
+class CycleError(ValueError):
+    pass
+
+
 def origin(value: Value) -> Value:
     """The tensor that `value` is another name for."""
     while value.node is not None and value.node.op in _PASS_THROUGH:
@@ -64,7 +68,7 @@ def in_dependency_order(
             if not missing[index]:
                 heapq.heappush(ready, entry(index))
     if any(missing):
-        raise ValueError("the function's graph has a cycle")
+        raise CycleError("the function's graph has a cycle")
 
 
 class Analysis:
