@@ -104,7 +104,7 @@ def test_fit_is_counted_and_changes_nothing(execution):
         stack = [layers.Dense(4, name="first"), layers.Dropout(0.5), layers.Dense(1, name="head")]
         model = keras.Sequential(stack)  # it is built in its first step
         model.compile("adam", "mse", **COMPILE[execution])
-        fit(prepare(model, costs=True), batch_size=3)
+        prepare(model, costs=True).fit(np.tile(X, (2, 1)), np.tile(Y, (2, 1)), 3, verbose=0)
         return model.get_weights(), np.random.get_state()[1], tf.random.uniform(())
 
     execute = pywrap_tfe.TFE_Py_FastPathExecute
@@ -112,8 +112,8 @@ def test_fit_is_counted_and_changes_nothing(execution):
     assert pywrap_tfe.TFE_Py_FastPathExecute is execute  # steady steps are not watched
     profile = layerclock.report(model)
     assert profile._costs.work.uncounted == ()
-    first, rows = profile["first"], 3 if profile._costs.batch_shape == profile.batch_shape else 2
-    assert first.forward_flops == first.backward_flops == PRODUCT * rows // 8
+    first = profile["first"]
+    assert first.forward_flops == first.backward_flops == PRODUCT * 3 // 8
     assert (first._memory.gradients, first._memory.optimizer) == (80, 160)
 
 
@@ -122,13 +122,16 @@ def test_a_loop_of_steps_counts_as_one_step(complaints):
     fit(model, batch_size=3)
     assert layerclock.report(model)["first"].forward_flops == PRODUCT * 3 // 8
 
-    spec = tf.TensorSpec((None, 4)), tf.TensorSpec((None, 1))
-    model.evaluate(
-        tf.data.Dataset.from_generator(lambda: [(X, Y)] * 2, output_signature=spec).repeat(),
-        steps=2,
-        verbose=0,
-    )
-    assert layerclock.report(model, mode="test")["first"].forward_flops is None
+    def batches(shape):
+        spec = tf.TensorSpec((None, 4)), tf.TensorSpec(shape)
+        return tf.data.Dataset.from_generator(lambda: [(X, Y)], output_signature=spec).repeat()
+
+    model.evaluate(batches((None, 1)), steps=6, verbose=0)
+    assert layerclock.report(model, mode="test")["first"].forward_flops == PRODUCT
+
+    layerclock.instrument(model, costs=True).evaluate(batches((None, None)), steps=8, verbose=0)
+    profile = layerclock.report(model)
+    assert (profile["first"].forward_flops, profile.step.count) == (None, 4)
     assert "is not counted" in complaints.pop()
 
 

@@ -65,7 +65,7 @@ class TensorFlowSession(KerasSession):
 
     def note_step_function(self, model: Any, mode: Mode) -> None:
         super().note_step_function(model, mode)
-        self.counting.new_step_functions.add(mode)
+        self.counting.changed.add(mode)
 
     def with_training_memory(
         self, holders: dict[Hashable, tuple[LayerNode, Memory]]

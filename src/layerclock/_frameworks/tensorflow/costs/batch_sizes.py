@@ -1,4 +1,7 @@
-"""With `steps_per_execution`, Python never sees a batch. Take its size from Keras's arguments."""
+"""The size of the batches that a step function fetches inside its graph, where Python sees none.
+
+`tf_keras` and Keras 3.12 do that in every step, and later releases with `steps_per_execution`.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from layerclock._frameworks.keras.library import KerasLibrary, libraries
 from layerclock._frameworks.keras.lifecycle_hooks import LOOPS
 from layerclock._frameworks.patching import Function, patch
 from layerclock._frameworks.tensorflow import private_tf
-from layerclock._frameworks.tensorflow.session import sessions
+from layerclock._frameworks.tensorflow.session import TensorFlowSession, sessions
 from layerclock._model.records import Mode
 
 _DEFAULT = 32
@@ -25,13 +28,10 @@ def install(undo: ExitStack, library: KerasLibrary) -> None:
 
 
 def _loop(mode: Mode, original: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    session = sessions.get(id(model))
-    if session and session.counting.is_on and libraries.steps_per_execution(model) > 1:
-        session.counting.batch_sizes[mode] = None
+    if (session := sessions.get(id(model))) and session.counting.is_on:
         with suppress(Exception):  # Keras says what is wrong with the arguments
             given = inspect.signature(original).bind(model, *args, **kwargs).arguments
-            if size := _size_of(given["x"], given.get("batch_size")):
-                session.counting.batch_sizes[mode] = -(-size // len(session.replicas))
+            _set(session, mode, _size_of(given["x"], given.get("batch_size")))
     return original(model, *args, **kwargs)
 
 
@@ -40,3 +40,22 @@ def _size_of(data: Any, asked: int | None) -> int | None:
         return private_tf.batch_size_of(data)
     first = tf.nest.flatten(data)[0]
     return min(asked or _DEFAULT, int(first.shape[0])) if hasattr(first, "shape") else None
+
+
+def samples_seen(session: TensorFlowSession) -> float:
+    library = libraries.of(model := session.model())
+    return library.samples_seen(model) if library else 0
+
+
+def learn_from_run(session: TensorFlowSession, mode: Mode | None, samples_before: float) -> bool:
+    """A generator does not tell its size, but Keras counts the samples. False if nothing is new."""
+    samples = samples_seen(session) - samples_before
+    return _set(session, mode, round(samples / session.steps_per_execution))
+
+
+def _set(session: TensorFlowSession, mode: Mode | None, size: int | None) -> bool:
+    size = -(-size // len(session.replicas)) if size and size > 0 else None
+    if is_new := size is not None and size != session.counting.batch_sizes.get(mode):
+        session.counting.batch_sizes[mode] = size
+        session.counting.changed.add(mode)
+    return is_new

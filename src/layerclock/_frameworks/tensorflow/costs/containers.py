@@ -14,14 +14,13 @@ import tensorflow as tf
 from layerclock._frameworks.tensorflow.costs.formulas import VIEWS
 from layerclock._frameworks.tensorflow.costs.operands import Operand, Pushed
 from layerclock._frameworks.tensorflow.costs.shapes import TracedOp
-from layerclock._frameworks.tensorflow.op.op_library import MARKER
 
 _HAND_ON = {"IdentityN", *VIEWS} - {"Bitcast", "ExpandDims", "Reshape", "Squeeze"}
 
 
 def hand_on(op: TracedOp, inputs: Sequence[Operand]) -> list[Operand] | None:
     """The outputs of an op that only passes references around. None for any other op."""
-    if op.type in _HAND_ON or op.type == MARKER:
+    if op.type in _HAND_ON:
         return list(inputs)
     if op.type in ("ReadVariableOp", "OptionalGetValue"):
         is_known = len(inputs[0].items) == len(op.dtypes)

@@ -17,7 +17,7 @@ import tensorflow as tf
 from layerclock._errors import gist, log
 from layerclock._frameworks.patching import Function
 from layerclock._frameworks.tensorflow import private_tf
-from layerclock._frameworks.tensorflow.costs import out_of_memory
+from layerclock._frameworks.tensorflow.costs import batch_sizes, out_of_memory
 from layerclock._frameworks.tensorflow.costs.formulas import Attrs
 from layerclock._frameworks.tensorflow.costs.state import OpenCount
 from layerclock._frameworks.tensorflow.costs.step_count import StepCount
@@ -31,6 +31,11 @@ from layerclock._runtime.registry import guarded
 from layerclock._runtime.scopes import Kind, Scope, Stack
 
 _MOST_JOINED = 16  # calls of one traced function, in case their backward pass never comes
+_MOST_VOID = 3  # as when a model makes a variable in every step
+_UNKNOWN_BATCH = (
+    "A compiled function fetches batches whose sizes its graph leaves open, so its work is not "
+    "counted. Give the dataset batches of one known shape, or call the function on each batch."
+)
 _WHOLE = "whole"  # in the kind of a step block. That of a call is whether it trains.
 
 
@@ -60,6 +65,7 @@ def _begin_block(tracker: EagerTracker, session: TensorFlowSession, block: Scope
     session.counting.has_seen_block = True
     if is_first and (count := _begin(tracker, session, _WHOLE, None)):
         count.owners.add(block.serial)
+        count.is_void = True  # unless it calls the model
 
 
 def _in_block(
@@ -74,6 +80,7 @@ def _in_block(
     if count is None or count.kind != _WHOLE:
         return _begin(tracker, session, (_WHOLE, is_training), shape, None, is_new)
     count.kind, count.shape, count.batch_shape = (_WHOLE, is_training), shape, shape
+    count.is_void = False
     return count
 
 
@@ -126,9 +133,7 @@ def keras_step(
     if not (position and position.owner and position.owner.kind is Kind.RUN):
         return step(data)
     mode = position.owner.mode
-    is_new = mode in session.counting.new_step_functions
-    session.counting.new_step_functions.discard(mode)
-    if (count := _begin(tracker, session, mode, shape, mode, is_new)) is None:
+    if (count := _begin(tracker, session, mode, shape, mode)) is None:
         return step(data)
     count.owners.add(position.owner.serial)
     failed = True
@@ -163,13 +168,26 @@ def function_call(
         _attempt(tracker, each, each.function, function, tensors, stack, each in adopting)
         for each in counts
     ]
+    blind = [each for each in counts if each.lacks_batch and each in adopting]
+    samples = [_attempt(tracker, each, batch_sizes.samples_seen, each.session) for each in blind]
     outputs = run()
+    for count, before in zip(blind, samples, strict=True):
+        _attempt(tracker, count, _find_batch, count, before)
     for count, operands in zip(counts, results, strict=True):
         if adopting.get(count):
             _end(tracker, count)
         elif operands:
             _attempt(tracker, count, count.bind, outputs or (), operands)
     return outputs
+
+
+def _find_batch(count: StepCount, samples_before: float) -> None:
+    """The next step is counted with its size, unless that is not all that is missing."""
+    session, mode = count.session, count.mode
+    has_tried = session.counting.batch_sizes.get(mode) or mode is None
+    if has_tried or not batch_sizes.learn_from_run(session, mode, samples_before):
+        session.counting.void[count.kind] = _MOST_VOID
+        session.complain(_UNKNOWN_BATCH)
 
 
 @guarded
@@ -243,8 +261,12 @@ def _begin(
     """None if such a step has been counted. One that `is_new` may run other ops than that."""
     if earlier := tracker.counts.get(session):
         _end(tracker, earlier)
-    if not (session.counting.is_on and (is_new or session.counts.wants(kind, shape))):
+    state = session.counting
+    if not (state.is_on and (is_new or mode in state.changed or session.counts.wants(kind, shape))):
         return None
+    if state.void[kind] >= _MOST_VOID and not (is_new or mode in state.changed):
+        return None
+    state.changed.discard(mode)
     count = tracker.counts[session] = StepCount(session, kind, mode, shape)
     session.counting.open[count] = OpenCount(
         partial(_attempt, tracker, count, count.publish, False), partial(_end, tracker, count, True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -23,9 +24,9 @@ class Counting:
     open: dict[Hashable, OpenCount] = field(default_factory=dict)
     pending_block: Scope | None = None  # a step block that has yet to call the model
     has_seen_block: bool = False
-    builds: int = 0  # the counted steps in which a layer made a variable
+    void: Counter[Hashable] = field(default_factory=Counter)  # counts that were of no use, by kind
     batch_sizes: dict[Mode | None, int | None] = field(default_factory=dict)  # of Keras's loops
-    new_step_functions: set[Mode | None] = field(default_factory=set)
+    changed: set[Mode | None] = field(default_factory=set)  # their step function or batch size
     # Of the latest count, by the key of a weight: those that were not frozen, and the bytes of
     # the gradients that are sparse.
     trained: set[Hashable] = field(default_factory=set)

@@ -27,12 +27,7 @@ from layerclock._model.records import EXECUTIONS, Execution, Mode, Payer, Shape
 from layerclock._runtime.positions import Position
 from layerclock._runtime.scopes import Kind, Scope, Stack
 
-_UNKNOWN_BATCH = (
-    "A compiled function fetches batches whose size its graph leaves open, so its work is not "
-    "counted. Use steps_per_execution=1, or batches of one size with drop_remainder=True."
-)
 _NO_WORK = {*SHAPE_QUERIES, "VarHandleOp", "VarIsInitializedOp", "DestroyResourceOp"}
-_MOST_BUILDS = 3  # in case a model makes a variable in every step
 
 
 class _Entry(NamedTuple):
@@ -49,7 +44,7 @@ class StepCount:
     def __init__(
         self, session: TensorFlowSession, kind: Hashable, mode: Mode | None, shape: Shape | None
     ) -> None:
-        self.session, self._mode = session, mode
+        self.session, self.mode = session, mode
         self.kind, self.shape, self.batch_shape = kind, shape, shape
         self.seconds = 0.0  # that counting has taken
         self._trained = session.trained()
@@ -62,6 +57,7 @@ class StepCount:
         self.parts: list[Hashable] = []  # what has been called
         self.has_backward = self.missed_backward = False
         self.is_void = False  # it would show figures that are not those of a step
+        self.lacks_batch = False
         self._recurrent: Scope | None = None  # the call of an RNN that is under way,
         self._deferred: list[_Entry] = []  # and its ops
 
@@ -103,9 +99,8 @@ class StepCount:
     def eager_op(
         self, payer: Payer | None, op: str, inputs: Sequence[Any], outputs: Any, attrs: Attrs
     ) -> None:
-        if op == "VarHandleOp" and payer and payer.in_model and not self.is_void:
-            self.session.counting.builds += 1  # a layer's initializers are no part of its work
-            self.is_void = self.session.counting.builds <= _MOST_BUILDS
+        # The initializers of a layer that is being built are no part of its work.
+        self.is_void |= op == "VarHandleOp" and payer is not None and payer.in_model
         if op in _NO_WORK or (payer is None and op not in VIEWS and op != "ReadVariableOp"):
             return
         operands = [self._operand(each, payer) for each in inputs]
@@ -154,12 +149,11 @@ class StepCount:
         payer = payer_at(context)
         arguments = [_with_contents(self._operand(each, payer), each) for each in tensors]
         self._enter_deferred(None)
-        batch_size = self.session.counting.batch_sizes.get(self._mode)
+        batch_size = self.session.counting.batch_sizes.get(self.mode)
         walk = Walk(library, self._ledger, payer_at, enter, batch_size)
         results = walk.function(function.name.decode(), context, arguments)
         if any(each.shape is None and each.dtype != tf.variant for each in walk.fetched):
-            self.is_void = True
-            self.session.complain(_UNKNOWN_BATCH)
+            self.is_void = self.lacks_batch = True
         if self.batch_shape and None in self.batch_shape:
             fits = tf.TensorShape(self.batch_shape).is_compatible_with
             shapes = (each.shape for each in (*walk.fetched, *arguments) if each.shape)
@@ -187,8 +181,9 @@ class StepCount:
         start = time.monotonic()
         ledger = self._ledger if is_final else deepcopy(self._ledger)
         ledger.keep_what_backward_reads()
-        count = ledger.close(self._execution, self._mode, self.batch_shape)
-        if self.is_void or not count.tallies:
+        count = ledger.close(self._execution, self.mode, self.batch_shape)
+        if self.is_void:
+            self.session.counting.void[self.kind] += is_final
             return
         seconds = self.seconds + time.monotonic() - start
         self.session.counts.add(self.kind, self.shape, count, seconds)
