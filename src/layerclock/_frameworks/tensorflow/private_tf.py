@@ -24,7 +24,7 @@ from tensorflow.python.eager import (
     imperative_grad,
     record,
 )
-from tensorflow.python.eager.polymorphic_function import compiler_ir, polymorphic_function
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.eager.polymorphic_function.atomic_function import (
     AtomicFunction,
     InterpolateRuntimeError,
@@ -367,7 +367,8 @@ def compiles(name: str, graph: Any, extra: list[Any]) -> bool:
     try:
         specs = [TensorSpec([size or 2 for size in each.shape], each.dtype) for each in given]
         context.context().get_compiler_ir(
-            device_name=compiler_ir.maybe_get_device_name(None),
+            # TensorFlow would find the default device with a random op, which uses up a seed.
+            device_name=gen_math_ops.cos(constant_op.constant(0.0)).device,
             platform_name=None,
             function_name=name,
             flat_args=specs,
