@@ -122,6 +122,9 @@ def test_a_loop_of_steps_counts_as_one_step(complaints):
     fit(model, batch_size=3)
     assert layerclock.report(model)["first"].forward_flops == PRODUCT * 3 // 8
 
+    fit(model, batch_size=5)  # the same trace, which leaves the size open
+    assert layerclock.report(model)["first"].forward_flops == PRODUCT * 5 // 8
+
     def batches(shape):
         spec = tf.TensorSpec((None, 4)), tf.TensorSpec(shape)
         return tf.data.Dataset.from_generator(lambda: [(X, Y)], output_signature=spec).repeat()
@@ -131,7 +134,7 @@ def test_a_loop_of_steps_counts_as_one_step(complaints):
 
     layerclock.instrument(model, costs=True).evaluate(batches((None, None)), steps=8, verbose=0)
     profile = layerclock.report(model)
-    assert (profile["first"].forward_flops, profile.step.count) == (None, 4)
+    assert (profile["first"].forward_flops, profile.step.count) == (None, 6)
     assert "is not counted" in complaints.pop()
 
 

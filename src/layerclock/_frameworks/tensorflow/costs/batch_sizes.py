@@ -31,7 +31,10 @@ def _loop(mode: Mode, original: Function, model: Any, /, *args: Any, **kwargs: A
     if (session := sessions.get(id(model))) and session.counting.is_on:
         with suppress(Exception):  # Keras says what is wrong with the arguments
             given = inspect.signature(original).bind(model, *args, **kwargs).arguments
-            _set(session, mode, _size_of(given["x"], given.get("batch_size")))
+            size, earlier = _size_of(given["x"], given.get("batch_size")), session.counting.data
+            if size or earlier.get(mode) != id(given["x"]):  # else keep what has been learned
+                _set(session, mode, size)
+            earlier[mode] = id(given["x"])
     return original(model, *args, **kwargs)
 
 
@@ -48,14 +51,15 @@ def samples_seen(session: TensorFlowSession) -> float:
 
 
 def learn_from_run(session: TensorFlowSession, mode: Mode | None, samples_before: float) -> bool:
-    """A generator does not tell its size, but Keras counts the samples. False if nothing is new."""
-    samples = samples_seen(session) - samples_before
-    return _set(session, mode, round(samples / session.steps_per_execution))
+    """A generator does not tell its size, but Keras counts the samples. False if it has not."""
+    size = round((samples_seen(session) - samples_before) / session.steps_per_execution)
+    if size > 0:
+        _set(session, mode, size)
+    return size > 0
 
 
-def _set(session: TensorFlowSession, mode: Mode | None, size: int | None) -> bool:
-    size = -(-size // len(session.replicas)) if size and size > 0 else None
-    if is_new := size is not None and size != session.counting.batch_sizes.get(mode):
+def _set(session: TensorFlowSession, mode: Mode | None, size: int | None) -> None:
+    size = -(-size // len(session.replicas)) if size else None
+    if size is None or size != session.counting.batch_sizes.get(mode):
         session.counting.batch_sizes[mode] = size
-        session.counting.changed.add(mode)
-    return is_new
+        session.counting.resized.add(mode)

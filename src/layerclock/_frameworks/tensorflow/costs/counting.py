@@ -211,6 +211,11 @@ def _count_for_function(
     if in_block:
         count = _in_block(tracker, session, is_taped or traced.has_backward, shape, is_new)
     elif owner:
+        # `predict` may be called on batches of ever new sizes, so it keeps to the budget.
+        is_due = owner.mode != "predict" or session.counts.wants(owner.mode, "resized")
+        if owner.mode in session.counting.resized and is_due:
+            session.counting.resized.discard(owner.mode)
+            is_new = True
         count = _begin(tracker, session, owner.mode, shape, owner.mode, is_new)
     elif traced.has_backward:
         count = _begin(tracker, session, True, shape, None, is_new)

@@ -25,8 +25,11 @@ class Counting:
     pending_block: Scope | None = None  # a step block that has yet to call the model
     has_seen_block: bool = False
     void: Counter[Hashable] = field(default_factory=Counter)  # counts that were of no use, by kind
-    batch_sizes: dict[Mode | None, int | None] = field(default_factory=dict)  # of Keras's loops
-    changed: set[Mode | None] = field(default_factory=set)  # their step function or batch size
+    # Of Keras's loops: the size of a batch, the id of the data, and those whose size has changed.
+    batch_sizes: dict[Mode | None, int | None] = field(default_factory=dict)
+    data: dict[Mode, int] = field(default_factory=dict)
+    resized: set[Mode | None] = field(default_factory=set)
+    changed: set[Mode | None] = field(default_factory=set)  # their step function is new
     # Of the latest count, by the key of a weight: those that were not frozen, and the bytes of
     # the gradients that are sparse.
     trained: set[Hashable] = field(default_factory=set)
