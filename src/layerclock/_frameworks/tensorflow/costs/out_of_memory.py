@@ -34,29 +34,30 @@ def note_traced(error: BaseException, tracker: EagerTracker, function: Any) -> N
         if not (is_out_of_memory(error) and any(x.selection.costs for x in sessions.values())):
             return
         library, context = FunctionLibrary(function), tracker.group.stack
-        ops = list(_ops(library, function.name.decode(), context, False))
-        failed = _NODE.findall(getattr(error, "message", ""))[:1]
-        # The runtime puts the names of calls and loops before those of their ops.
-        named = [op for op in ops for name in failed if f"/{name}".endswith(f"/{op[0]}")]
-        _, stack, is_compiled = max(named, key=lambda op: len(op[0]), default=("", None, False))
-        if stack is not None and not is_compiled:
-            for session, payer in _payers(stack).items():
+        if not library.scopes():  # all of it is its caller's work, and that scope adds the note
+            return
+        ops = list(_ops(library, function.name.decode(), context))
+        # The runtime adds to a name, for the calls and loops around an op and for its rewrites.
+        failed = "".join(_NODE.findall(getattr(error, "message", ""))[:1])
+        named = [(name, stack) for name, stack in ops if name and name in failed]
+        if named:
+            for session, payer in _payers(max(named, key=lambda op: len(op[0]))[1]).items():
                 _note(error, tracker, session, payer)
-        elif library.holds_compiled():
+        else:
             for session in {each for stack in {op[1] for op in ops} for each in _payers(stack)}:
                 _note(error, tracker, session, None)
 
 
-def _ops(
-    library: FunctionLibrary, name: str, context: Stack, xla: bool
-) -> Iterator[tuple[str, Stack, bool]]:
-    """Each op's name in its own function, its scopes, and whether XLA runs it."""
-    flow = Dataflow(library, name, context, xla)
+def _ops(library: FunctionLibrary, name: str, context: Stack) -> Iterator[tuple[str, Stack]]:
+    """Each op's scopes, after its name in its own function if that can tell who was running."""
+    flow = Dataflow(library, name, context, xla=False)
     for node in flow.nodes:
-        is_launch = node.op.endswith("PartitionedCall") and library.is_compiled(node.proto)
-        yield node.proto.name.rpartition("/inlined/")[2], node.stack, flow.xla or is_launch
-        for callee in callees(node.proto).values():
-            yield from _ops(library, callee.name, node.stack, flow.xla)
+        functions = [each.name for each in callees(node.proto).values()]
+        has_layers = any(any(library.stacks(each)) for each in functions)
+        is_telling = not (flow.xla or has_layers)
+        yield node.proto.name.rpartition("/inlined/")[2] * is_telling, node.stack
+        for each in functions if has_layers else ():
+            yield from _ops(library, each, node.stack)
 
 
 def _payers(stack: Stack) -> dict[Session, Payer]:
