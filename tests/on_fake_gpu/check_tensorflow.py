@@ -473,3 +473,17 @@ def test_removing_the_last_model_leaves_the_events_of_another_framework():
 
 def test_the_gpu_benchmark_passes(problems_in_part):
     assert problems_in_part("tensorflow_planted") == []
+
+
+def test_costs_are_counted_and_the_probe_runs_on_the_gpu(execution):
+    model = layerclock.instrument(dense_model(execution), costs=True)
+    for _ in range(3):
+        train(model)
+    profile = layerclock.report(model)
+    assert milliseconds(profile) == PRODUCTS
+    assert profile["block"].forward_flops == 2 * (2 * 8 * 4 * 4)
+    trial = next(sessions[id(model)].probe(profile).products("float32", 32))
+    trial.run()
+    start = script.now()
+    trial.run()  # it returns only once the GPU has done its products
+    assert round((script.now() - start) * 1e3) == trial.amount / (2 * 32**3)

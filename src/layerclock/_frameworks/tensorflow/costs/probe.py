@@ -45,7 +45,8 @@ class TensorFlowProbe:
         square, flops = self._numbers((side, side), dtype), 2 * side**3
         for compiled in (False, True):
             yield self._repeated(flops, tf.matmul, square, square / side, compiled)
-        if not dtype.startswith("complex"):
+        # On a GPU a convolution is no faster, and cuDNN would try out all its algorithms for it.
+        if not (self._on_gpu or dtype.startswith("complex")):
             per_image = 2 * _IMAGE**2 * 9 * _CHANNELS**2
             images = self._numbers((n := -(-flops // per_image), _IMAGE, _IMAGE, _CHANNELS), dtype)
             kernel = self._numbers((3, 3, _CHANNELS, _CHANNELS), dtype) / (9 * _CHANNELS)
