@@ -161,6 +161,8 @@ def test_a_prefill_is_shown_beside_decoding():
     assert (profile.step.count, profile.warmup, profile.stalls) == (21, 0, ())
     assert "batch 1×512: 1 step of 310 ms" in words(profile)
     assert "batch 1×1: 20 steps of 3 ms" in words(profile)
+    counted = script.count({"forward a": (1, 1)}).profile()  # which has slowed the first step
+    assert (counted.step.count, counted.warmup) == (20, 1)
 
 
 def test_frozen_and_unfrozen_stages_are_two_kinds_and_no_shift():

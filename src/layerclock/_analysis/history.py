@@ -105,10 +105,11 @@ class History:
         for series in self.series.values():
             series.timeline.digest()
 
-    def finish(self, series: Series) -> None:
+    def finish(self, series: Series, counts_costs: bool) -> None:
         """Count what was held back for later steps. Do this once, on a copy."""
         series.timeline.add_gap(self.wall_clock.take_rest(series.mode, series.in_own_loop))
-        series.show_lone_first_step()
+        if not counts_costs:  # which slows a first step
+            series.show_lone_first_step()
         series.timeline.digest(is_last=True)
 
     def _add(

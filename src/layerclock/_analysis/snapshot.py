@@ -81,7 +81,7 @@ def take_snapshot(
         series = history.best(mode)
         if series is None:
             return None
-        history.finish(series)
+        history.finish(series, counts_costs=counts is not None)
         totals, overhead = series.shown, overhead_of(series)
         timings = totals.timings()
 
