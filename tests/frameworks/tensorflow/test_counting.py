@@ -104,7 +104,7 @@ def test_fit_is_counted_and_changes_nothing(execution):
         stack = [layers.Dense(4, name="first"), layers.Dropout(0.5), layers.Dense(1, name="head")]
         model = keras.Sequential(stack)  # it is built in its first step
         model.compile("adam", "mse", **COMPILE[execution])
-        prepare(model, costs=True).fit(np.tile(X, (2, 1)), np.tile(Y, (2, 1)), 3, verbose=0)
+        prepare(model, costs=True).fit(X[:6], Y[:6], batch_size=3, epochs=2, verbose=0)
         return model.get_weights(), np.random.get_state()[1], tf.random.uniform(())
 
     execute = pywrap_tfe.TFE_Py_FastPathExecute
