@@ -1,5 +1,7 @@
 """What Keras does only on JAX. The rest is in `keras_backends/`."""
 
+import contextlib
+
 import jax
 import keras
 import numpy as np
@@ -80,3 +82,20 @@ def test_waiting_for_the_logs_is_not_the_time_of_a_callback(monkeypatch):
     profile = layerclock.report(model)
     layerclock.remove(model)
     assert profile.callbacks.max == 1
+
+
+def test_timing_goes_on_after_a_step_has_run_out_of_memory():
+    def sort_many(x):
+        size = 2**47 if x.shape[0] == 8 else 2**20
+        many = x[0, 0] + jax.lax.iota("float32", size).reshape(-1, 2**20)
+        return x + jax.lax.stop_gradient(many).sort()[0, 5]
+
+    layers = [keras.layers.Dense(4), keras.layers.Lambda(sort_many, output_shape=(4,))]
+    model, x = keras.Sequential([keras.Input((4,)), *layers]), np.ones((8, 4), "float32")
+    weights = layerclock.instrument(model).get_weights()
+    for batch_size in (8, 4):
+        model.set_weights(weights)
+        model.compile("sgd", "mse")
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            model.fit(x, x, batch_size, verbose=0)
+    assert layerclock.report(model).batch_shape == (4, 4)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import keras
@@ -79,7 +79,9 @@ class Keras3(KerasLibrary):
         is_own = all(each.__module__.startswith("keras.") for each in steps)
         count = model._loss_tracker.count if is_own and model._loss_tracker else None
         # Within an epoch on JAX, the model has handed its values over to the step function.
-        return 0.0 if count is None or count._value is None else float(count.numpy())
+        with suppress(RuntimeError):  # a step there may also fail late, which is the user's to hear
+            return 0.0 if count is None or count._value is None else float(count.numpy())
+        return 0.0
 
     def parts_of(self, layer: Any) -> list[Any]:
         if isinstance(layer, keras.Function):
