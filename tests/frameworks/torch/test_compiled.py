@@ -12,11 +12,18 @@ from collections import OrderedDict
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import layerclock
 from layerclock import _core
-from layerclock._frameworks.torch.compiled import installing, kernel_ops, private_dynamo, programs
+from layerclock._frameworks.torch.compiled import (
+    installing,
+    kernel_ops,
+    op_table,
+    private_dynamo,
+    programs,
+)
 from layerclock._frameworks.torch.compiled.private_inductor import Wrapper
 from layerclock._frameworks.torch.session import sessions
 from layerclock._frameworks.versions import release
@@ -330,18 +337,143 @@ def test_compiled_code_keeps_no_model_alive():
     assert reference() is None
 
 
-def test_compiled_steps_are_not_counted_and_a_note_says_what_is():
-    model = layerclock.instrument(torch.compile(nn.Sequential(nn.Linear(4, 4, False))), costs=True)
-    train(model)
-    profile = layerclock.report(model)
-    assert (profile["0"].forward_flops, profile["0"].saved_bytes) == (None, None)
-    assert (profile["0"].param_bytes, profile.step.count) == (64, 2)
-    assert "not counted under torch.compile" in profile.notes[-1]
+class Products(nn.Module):
+    """Each product has a size of its own. One is in no module, and so in a graph without any."""
+
+    def __init__(self, between=lambda: None):
+        super().__init__()
+        self.a, self.b, self.between = nn.Linear(4, 6, False), nn.Linear(6, 4, False), between
+        self.mix = nn.Parameter(torch.eye(4))
+
+    def forward(self, x):
+        x = self.b(self.a(x))
+        self.between()
+        return x @ self.mix
+
+
+def products(**options):
+    blocks = nn.Sequential(Products(**options), Products(**options))
+    return nn.Sequential(OrderedDict(first=nn.Linear(4, 4, False), blocks=blocks))
+
+
+def costs_of(model, function, x=X, has_gradients=True):
+    layerclock.instrument(model, costs=True)
+    with torch.set_grad_enabled(has_gradients):
+        for _ in range(4):
+            if (output := function(x)).requires_grad:
+                output.backward(x)
+    return layerclock.report(model)
+
+
+def figures(profile):
+    return {
+        row.path: (
+            row.forward_flops,
+            row.backward_flops,
+            row.saved_bytes,
+            row._forward_work and row._forward_work.bytes,
+        )
+        for row in profile
+    }
+
+
+def eager_figures(**options):
+    found = figures(costs_of(model := products(), model, **options))
+    layerclock.remove(model)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("compile_it", "options"),
+    [
+        (whole, {}),
+        (in_place, {}),
+        (in_a_function, {}),
+        (block_by_block, {}),
+        (torch.compile, {"between": torch._dynamo.graph_break}),
+    ],
+)
+def test_compiled_steps_are_counted_as_eager_ones_are(compile_it, options):
+    expected, model = eager_figures(), products(**options)
+    profile = costs_of(model, compile_it(model))
+    assert figures(profile) == expected
+    assert expected["blocks/1/a"][:3] == (2 * 8 * 4 * 6, 4 * 8 * 4 * 6, 8 * 4 * 4)
+    assert [x.execution for x in sessions[id(model)].counts.all()] == ["inductor"]
+    assert (profile.execution, profile.step.count) == ("inductor", 2)
+    assert profile["blocks/1/a"].efficiency > 0
+    assert not any("compile" in note for note in profile.notes)
+
+
+def test_a_program_from_the_cache_is_counted():
+    expected, x = eager_figures(x=torch.ones(7, 4)), torch.ones(7, 4)
+    for from_cache in (0, 1):
+        model = products()
+        assert figures(costs_of(model, whole(model), x)) == expected
+        assert counters["aot_autograd"]["autograd_cache_hit"] == from_cache
+        layerclock.remove(model)
+
+
+def test_dynamic_sizes_are_those_of_the_counted_step():
+    compiled = torch.compile(model := products(), dynamic=True)
+    for x in (torch.ones(5, 4), torch.ones(11, 4)):
+        layerclock.instrument(model, costs=True)
+        layerclock.reset(model)
+        assert figures(costs_of(model, compiled, x)) == eager_figures(x=x)
+    assert graphs() == 1
+
+
+def test_compiled_inference_is_counted():
+    expected, model = eager_figures(has_gradients=False), products()
+    assert figures(costs_of(model, whole(model), has_gradients=False)) == expected
+
+
+def test_counting_changes_no_gradient_and_keeps_no_tensor():
+    model, gradients = layerclock.instrument(products(), costs=True), []
+    compiled = whole(model)
+    for _ in range(3):  # it is compiled, counted and timed
+        model.zero_grad()
+        output = compiled(X)
+        storage = StorageWeakRef(output.untyped_storage())
+        loss = output.sum()
+        del output
+        assert storage.expired()
+        loss.backward()
+        gradients.append(torch.cat([each.grad.flatten() for each in model.parameters()]))
+    assert layerclock.report(model)["first"].forward_flops
+    assert all(torch.equal(gradients[0], each) for each in gradients)
+
+
+def test_a_compiled_custom_op_is_not_taken_for_no_work():
+    profile = costs_of(model := Net(), whole(model))
+    assert (profile["head"].forward_flops, profile["head"].backward_flops) == (None, None)
+    assert "layerclock_tests::spy cannot be counted" in profile["head"].note
+
+
+def test_a_product_that_became_a_multiplication_is_counted():
+    model = nn.Sequential(nn.Linear(4, 1, False))
+    profile = costs_of(model, whole(model), torch.ones(1, 4), has_gradients=False)
+    assert (counters["inductor"]["decompose_mm"] > 0, profile["0"].forward_flops) == (True, 8)
+
+
+def test_a_fault_in_listing_ops_costs_only_the_count(monkeypatch):
+    monkeypatch.setattr(op_table, "table_of", lambda _: 1 / 0)
+    with config.patch(force_disable_caches=True):
+        profile = costs_of(model := products(), whole(model))
+    assert (profile["first"].forward.count > 0, profile["first"].forward_flops) == (True, None)
+    assert "not counted in compiled code" in profile.notes[-1]
+
+
+def test_code_without_markers_is_not_counted_and_a_note_says_what_is():
+    model = products()
+    model.blocks[1].compile(backend="aot_eager")
+    profile = costs_of(model, model)
+    assert (profile["first"].forward_flops, profile["first"].saved_bytes) == (None, None)
+    assert "not counted in compiled code" in profile.notes[-1]
 
     layerclock.reset(model)
     with torch.compiler.set_stance("force_eager"):
         train(model, steps=1)
     train(model)
     profile = layerclock.report(model)
-    assert (profile.execution, profile["0"].forward_flops) == ("inductor", 2 * 8 * 4 * 4)
+    assert (profile.execution, profile["first"].forward_flops) == ("inductor", 2 * 8 * 4 * 4)
     assert "counted in an uncompiled step" in profile.notes[-1]

@@ -140,6 +140,8 @@ def _call_compiled(
 @guarded
 def _note_timed_whole(has_compiled: bool) -> None:
     thread.tracker.note_compiled()
+    for counter in thread.tracker.counters():
+        counter.note_unlisted_code()
     for session in list(sessions.values()):
         if session.replicas[0] in thread.tracker.positions:
             session.compile_notes[_WHOLE] = None

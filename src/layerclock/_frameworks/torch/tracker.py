@@ -12,6 +12,7 @@ from layerclock._analysis.collector import collector
 from layerclock._errors import LayerclockError
 from layerclock._frameworks.torch import anatomy, gpus, idle_layers, tensors
 from layerclock._frameworks.torch.costs import failures
+from layerclock._frameworks.torch.costs.counter import Counter
 from layerclock._frameworks.torch.costs.op_log import op_log
 from layerclock._frameworks.torch.node_owners import FORGOTTEN, NOWHERE, Frame
 from layerclock._frameworks.torch.private_torch import next_node_number
@@ -78,6 +79,11 @@ class TorchTracker(ThreadTracker):
             return 0
         self.hold(stream)
         return stream.number
+
+    def counters(self) -> list[Counter]:
+        """Those that are counting this thread's ops."""
+        found = (each.counter for each in list(sessions.values())) if self.is_counted else ()
+        return [each for each in found if each and each.is_counting(self)]
 
     @guarded
     def note_compiled(self) -> None:

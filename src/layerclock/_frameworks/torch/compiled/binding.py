@@ -59,6 +59,10 @@ class Binding:
                 at = at.enter(_LOSS) if is_loss or torch.is_grad_enabled() else at
             self._groups.append(Group({replica: at}, scope))
 
+    def entries(self) -> list[tuple[Position, Scope | None]]:
+        """Where each group is, with the call that starts there."""
+        return [(each.positions[self.replica], each.entered) for each in self._groups]
+
     def markers(
         self,
         program: Hashable,

@@ -53,7 +53,7 @@ class Graph:
     def __init__(self, compiled: Function, outline: Outline, its_globals: dict[str, Any]) -> None:
         self._compiled, self._outline, self._globals = compiled, outline, its_globals
         self._anchors = list(dict.fromkeys(call.source.anchor for call in outline.calls))
-        self._has_owners = outline.has_labels
+        self._has_owners = outline.has_owners
         self._gpu_input: int | None = None
 
     def __call__(self, *args: Any) -> Any:
@@ -76,7 +76,7 @@ class Graph:
             raise
         finally:
             running.run = outer
-        self._end(call, run, outputs)
+        self._end(call, run, args, outputs)
         return outputs
 
     @guarded
@@ -89,8 +89,13 @@ class Graph:
             thread.tracker.follow_to_gpu(gpus.gpu_of(args[self._gpu_input]))
 
     @guarded
-    def _end(self, call: _Call, run: Run, outputs: Any) -> None:
+    def _end(self, call: _Call, run: Run, args: Any, outputs: Any) -> None:
         run.hand_on(outputs)
+        for counter in thread.tracker.counters():
+            if private_dynamo.is_in_compiled_autograd() or not (
+                run.programs or _only_passes_on(args, outputs)
+            ):
+                counter.note_unlisted_code()
         for use in () if run.programs else call.uses:
             if use.unexplained:
                 _explain_missing_markers(use)
@@ -101,7 +106,7 @@ class Graph:
         tracker = thread.tracker
         timed = [x for x in list(sessions.values()) if not (x.stopped or x in tracker.untimed)]
         if not (timed and self._has_owners) or thread.in_handed_module:
-            return _Call([], None) if tracker.positions else None
+            return _Call([], None) if tracker.positions or tracker.is_counted else None
         with private_dynamo.variables_of_caller(self._globals) as variables:
             try:
                 anchors = [_module_at(each, variables) for each in self._anchors]
@@ -158,6 +163,12 @@ def run_update(compiled: Function, source: str, its_globals: dict[str, Any], *ar
 def _optimizer_at(expression: str, its_globals: dict[str, Any]) -> Any:
     with private_dynamo.variables_of_caller(its_globals) as variables:
         return evaluate(expression, variables)
+
+
+def _only_passes_on(args: Any, outputs: Any) -> bool:
+    """Inductor writes no program for a graph without work, such as a dropout in evaluation."""
+    given = set(map(private_torch.storage_id, tensors.tensors_in(args))) - {None}
+    return given.issuperset(map(private_torch.storage_id, tensors.tensors_in(outputs)))
 
 
 def _explain_missing_markers(use: _Use) -> None:

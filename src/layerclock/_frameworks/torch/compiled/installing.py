@@ -63,7 +63,8 @@ def _compile_graph(compile_it: Function, module: Any, trace: Trace) -> Any:
         return compile_it()
     try:
         markers.install()
-        outline, optimizer = Outline(module, trace), trace.optimizer()
+        optimizer = trace.optimizer()
+        outline = Outline(module, trace, TorchSession.have_counted and not optimizer)
     except Exception as error:
         _give_up(error)
         return compile_it()
@@ -75,6 +76,8 @@ def _compile_graph(compile_it: Function, module: Any, trace: Trace) -> Any:
 
 @guarded
 def _note_compiling() -> None:
+    for counter in thread.tracker.counters():
+        counter.note_compiling()
     for session in list(sessions.values()):
         session.journal.signal(Signal.WARM_UP)
         if private_dynamo.is_in_compiled_autograd():
@@ -84,6 +87,8 @@ def _note_compiling() -> None:
 def _give_up(error: Exception) -> None:
     log.debug("layerclock: no markers under torch.compile", exc_info=error)
     for session in list(sessions.values()):
+        if session.counter:
+            session.counter.note_lost_compiler()
         session.complain(
             f"Code under torch.compile is timed as a whole, as layerclock cannot follow the "
             f"compiler of PyTorch {torch.__version__} ({gist(error)})."

@@ -25,7 +25,7 @@ def ops_of(origins: Sequence[Any], may_hold_product: bool) -> list[Op]:
         nodes = [node for node in nodes if not is_product(node)] or nodes
     sizes: Counter[tuple[int | None, bool]] = Counter()
     for node in nodes:
-        label, size = _owner_of(node), _bytes_of(node)
+        label, size = owner_of(node), _bytes_of(node)
         for group in label.groups if label else (None,):
             sizes[group, may_hold_product and is_product(node)] += size
         for group in label.passengers if label else ():
@@ -35,7 +35,7 @@ def ops_of(origins: Sequence[Any], may_hold_product: bool) -> list[Op]:
     return sorted(ops, key=lambda op: (op.group or -1, op.flops))
 
 
-def _owner_of(node: Any) -> Label | None:
+def owner_of(node: Any) -> Label | None:
     """As in eager mode, a sum of gradients is charged with the last of them to be worked out.
 
     Storing a result in a buffer of the model is charged with that result, and a copy of a weight

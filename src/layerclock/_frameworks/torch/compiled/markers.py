@@ -1,6 +1,6 @@
 """Put markers between the kernels of a labelled program, as lines of its Python wrapper.
 
-    layerclock_program = layerclock_programs.Program(False, [[(1, 4096, 4096)], ...])
+    layerclock_program = layerclock_programs.Program(False, [[(1, 4096, 4096)], ...], op_table)
 
     def call(args):
         layerclock_mark = layerclock_program.start()
@@ -18,7 +18,14 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from layerclock._frameworks.torch.compiled import kernel_ops, labels, private_inductor, programs
+from layerclock._errors import log
+from layerclock._frameworks.torch.compiled import (
+    kernel_ops,
+    labels,
+    op_table,
+    private_inductor,
+    programs,
+)
 from layerclock._frameworks.torch.compiled.private_inductor import Wrapper
 from layerclock._runtime.kernels import Op
 from layerclock._runtime.registry import guarded
@@ -61,8 +68,17 @@ class _Marker:
         self._add_marker()
         table = [list(map(tuple, ops)) for ops in self._kernels]
         self._wrapper.add_global_line(f"import {programs.__name__} as layerclock_programs")
-        program = f"layerclock_programs.Program({self._wrapper.is_backward}, {table})"
+        arguments = self._wrapper.is_backward, table, self._op_table()
+        program = f"layerclock_programs.Program{arguments}"
         self._wrapper.add_global_line(f"layerclock_program = {program}")
+
+    def _op_table(self) -> str | None:
+        """Without it, the program is still timed."""
+        try:
+            return op_table.table_of(self._wrapper)
+        except Exception as error:
+            log.debug("layerclock: a compiled program cannot be counted", exc_info=error)
+            return None
 
     def _add_marker(self) -> None:
         self._wrapper.add_line(f"layerclock_mark({len(self._kernels)})")

@@ -26,20 +26,20 @@ class Group(NamedTuple):
 
 
 class Outline:
-    """Making it labels the ops, unless they are all the compiled function's own."""
+    """Making it labels the ops, unless they are all the compiled function's own and not counted."""
 
-    def __init__(self, module: Any, trace: Trace) -> None:
+    def __init__(self, module: Any, trace: Trace, is_counted: bool) -> None:
         self.calls: list[Call] = []
         self.groups = [Group(None)]
         self._trace = trace
         self._numbers: dict[tuple[str, ...], int] = {}  # of the calls, by their stack of keys
         stacks = {node: self._calls_around(node) for node in _ops_in_order(module)}
         self.has_loss = any(map(private_dynamo.is_in_loss, stacks))
-        self.has_labels = bool(self.calls) or self.has_loss
+        self.has_owners = bool(self.calls) or self.has_loss
         started: set[int] = set()
         for node in labels.all_nodes(module):
             labels.set_label(node, None)  # the graph may be traced from one that was labelled
-        for node, stack in stacks.items() if self.has_labels else ():
+        for node, stack in stacks.items() if self.has_owners or is_counted else ():
             self.groups += [Group(call, True) for call in stack if call not in started]
             started.update(stack)
             group = Group(stack[-1] if stack else None, False, private_dynamo.is_in_loss(node))

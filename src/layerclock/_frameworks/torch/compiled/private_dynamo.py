@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -132,9 +132,15 @@ def variables_of_caller(its_globals: dict[str, Any]) -> Iterator[dict[str, Any]]
     frame = sys._getframe()
     while frame.f_globals is not its_globals and frame.f_back:
         frame = frame.f_back
+    with locals_of(frame) as its_locals:
+        yield {"L": its_locals, "G": its_globals}
+
+
+@contextmanager
+def locals_of(frame: FrameType) -> Iterator[dict[str, Any]]:
     its_locals = frame.f_locals
     try:
-        yield {"L": its_locals, "G": its_globals}
+        yield its_locals
     finally:
         # Up to Python 3.12 this is a copy, which would keep tensors alive as long as the frame.
         if type(its_locals) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:

@@ -49,6 +49,10 @@ class Wrapper:
     def add_global_line(self, line: str) -> None:
         self._lowering.wrapper_code.header.writeline(line)
 
+    def output_names(self) -> list[str | None]:
+        """For each of the graph's results, the variable that holds its storage."""
+        return [each.maybe_get_name() for each in self._lowering.graph_outputs]
+
 
 def install(
     undo: ExitStack,
@@ -122,6 +126,31 @@ def finishes_its_input(node: Any) -> bool:
     """It adds up the gradients of a tensor with several uses, or stores a mutated input."""
     is_last_step = node.meta.get("is_gradient_acc") or node.target is torch.ops.aten.copy_.default
     return bool(is_last_step and node.all_input_nodes)
+
+
+def aliased_input(node: Any) -> Any:
+    """The argument whose storage its result has, if it is a view or works in place."""
+    returns = getattr(getattr(node.target, "_schema", None), "returns", ())
+    is_alias = is_view(node) or any(each.alias_info for each in returns)
+    return node.args[0] if is_alias and node.args else None
+
+
+def call_of(node: Any) -> tuple[str, str, list[Any]]:
+    """Its name, its overload and all its arguments, as the dispatcher would get them."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        name = str(getattr(node.target, "__name__", node.target))
+        is_higher_order = isinstance(node.target, torch._ops.HigherOrderOperator)
+        return "higher_order::" * is_higher_order + name, "", node.all_input_nodes
+    schema = node.target._schema
+    rest = (node.kwargs.get(x.name, x.default_value) for x in schema.arguments[len(node.args) :])
+    return schema.name, schema.overload_name, [*node.args, *rest]
+
+
+def size_formula(size: Any) -> int | str:
+    """A dynamic size is Python code, in the symbols that the program has as variables."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return size if isinstance(size, int) else str(PythonPrinter().doprint(size.node.expr))
 
 
 def size_hint(size: Any) -> int:

@@ -37,9 +37,9 @@ _NO_OBSERVER = (
     "FLOPs and saved tensors are not counted, as that needs the node observer. "
     "`layerclock build` says why it cannot be compiled."
 )
-_COMPILED = (
-    "FLOPs and saved tensors are not counted under torch.compile. To get them, run the first step "
-    "uncompiled, as under torch.compiler.set_stance('force_eager')."
+_UNLISTED = (
+    "FLOPs and saved tensors are not counted in compiled code that has no markers. To get them, "
+    "run the first step uncompiled, as under torch.compiler.set_stance('force_eager')."
 )
 _COUNTED_UNCOMPILED = (
     "Work and saved tensors were counted in an uncompiled step. Compiled code may move and save "
@@ -82,13 +82,13 @@ class Counter:
     """A count runs from the first call of the model in a step to the end of its backward pass."""
 
     def __init__(self, session: Session, memory: TrainingMemory) -> None:
-        self._session, self._memory = session, memory
+        self.session, self._memory = session, memory
         self._attempt: _Attempt | None = None
         self._failures: Multiset[Hashable] = Multiset()
         self._generation = self._counted_generation = 0  # a new one makes all counts out of date
         self._ended_early = False  # a count, before a backward pass that may still come
         self._retries = 0
-        self._saw_compiled = False
+        self._saw_compiled = self._saw_unlisted = self._has_lost_compiler = False
         self._weights: Hashable = None
         self._next_look, self._changes = 0.0, 0
         self._last_inference: Count | None = None
@@ -101,9 +101,13 @@ class Counter:
     def notes(self) -> list[str]:
         if not node_observer.is_available():
             return [_NO_OBSERVER]
-        if self._saw_compiled:
-            return [_COUNTED_UNCOMPILED if self._session.counts.all() else _COMPILED]
-        return []
+        executions = {each.execution for each in self.session.counts.all()}
+        if self._saw_compiled and executions == {"eager"}:
+            return [_COUNTED_UNCOMPILED]
+        return [_UNLISTED] if self._saw_unlisted else []
+
+    def is_counting(self, tracker: ThreadTracker) -> bool:
+        return self._attempt is not None and self._attempt.tracker is tracker
 
     @property
     def recording(self) -> Recording | None:
@@ -113,7 +117,7 @@ class Counter:
         """By row. In a step that is not counted, as in the last that was, for this batch."""
         if self._attempt:
             return self._attempt.recording.held_so_far()
-        last = next((x for x in reversed(self._session.counts.all()) if x.saved), None)
+        last = next((x for x in reversed(self.session.counts.all()) if x.saved), None)
         if last is None:
             return {}
         now, then = (math.prod(filter(None, x or ())) for x in (self.batch_shape, last.batch_shape))
@@ -186,8 +190,21 @@ class Counter:
             self._finish()
 
     def note_compiled(self) -> None:
-        """Compiled kernels are no ops, so the figures would be too low."""
+        """From now on, steps are of another kind than those that were counted uncompiled."""
         self._saw_compiled = True
+
+    def note_compiling(self) -> None:
+        """The compiler runs ops of its own, so the next step is counted instead."""
+        self.abandon()
+
+    def note_lost_compiler(self) -> None:
+        """Compiled code may now run unnoticed in any step."""
+        self._has_lost_compiler = True
+        self.note_unlisted_code()
+
+    def note_unlisted_code(self) -> None:
+        """Compiled kernels are no ops, so without a table of them the figures would be too low."""
+        self._saw_unlisted = True
         if self._attempt:
             self._failures[self._attempt.kind] = _MOST_ATTEMPTS
             self.abandon()
@@ -196,6 +213,7 @@ class Counter:
         """The model may have changed. The old counts stay until there is a new one."""
         self._generation += 1
         self._retries, self._saw_compiled = 0, False
+        self._saw_unlisted = self._has_lost_compiler
         self._weights, self._next_look = None, 0.0
         self._failures.clear()
 
@@ -215,12 +233,12 @@ class Counter:
         self.abandon()
         is_long = isinstance(error, TooManyOpsError)
         cause = "it has too many ops" if is_long else f"of an internal error ({error!r})"
-        self._session.complain(f"A step's work was not counted, because {cause}.")
+        self.session.complain(f"A step's work was not counted, because {cause}.")
 
     def _is_lone_inference(self, at: Position | None) -> bool:
         """A call of the whole model that no backward pass can follow is a step by itself."""
         owner = at.owner if at else None
-        is_call = owner and owner.kind is Kind.LAYER and owner.subject == self._session.model
+        is_call = owner and owner.kind is Kind.LAYER and owner.subject == self.session.model
         has_gradients = self._may_train or (self._attempt and self._attempt.has_gradients)
         is_lone = bool(is_call and not has_gradients and not torch.is_grad_enabled())
         self._calls_without_gradients += is_lone
@@ -229,7 +247,7 @@ class Counter:
     def _begin_call(
         self, tracker: ThreadTracker, at: Position, node: LayerNode, scope: Scope
     ) -> None:
-        has_gradients, model = torch.is_grad_enabled(), self._session.model()
+        has_gradients, model = torch.is_grad_enabled(), self.session.model()
         is_training = bool(getattr(model, "training", True))
         if node in self._called and not _is_in_block(at):
             if not (self._may_train and (is_training or self._retries)):
@@ -245,7 +263,7 @@ class Counter:
             self._look_at_weights(model)
             # Decoding one token at a time is no smaller version of reading a prompt.
             is_decoding = (shape := scope.input_shape) is not None and shape[1:2] == (1,)
-            kind = node, at.owner.mode, has_gradients, is_training, is_decoding
+            kind = node, at.owner.mode, has_gradients, is_training, is_decoding, self._saw_compiled
             self._start(tracker, (kind, self._generation, self._retries * has_gradients), at, shape)
         self._called.add(node)
         self._may_train |= has_gradients and is_training
@@ -264,8 +282,8 @@ class Counter:
     def _start(
         self, tracker: ThreadTracker, kind: Hashable, at: Position, shape: Shape | None
     ) -> None:
-        session = self._session
-        if self._attempt or not session.counts.wants(kind, shape):
+        session = self.session
+        if self._attempt or self._has_lost_compiler or not session.counts.wants(kind, shape):
             return
         can_count = node_observer.is_available() and not private_torch.is_in_backward_pass()
         if can_count and self._failures[kind] < _MOST_ATTEMPTS and op_log.open(self):
@@ -279,7 +297,7 @@ class Counter:
         if (attempt := self._attempt) is None or not op_log.is_watching:
             return
         try:
-            if attempt.warm_ups == self._session.journal.warm_ups:
+            if attempt.warm_ups == self.session.journal.warm_ups:
                 add = functools.partial(self._add, attempt)
                 attempt.tracker.in_a_break(functools.partial(_core.run_as_pause, add))
             else:  # layers were built in it, and their initializers would count
@@ -291,9 +309,9 @@ class Counter:
             self.abandon()
 
     def _add(self, attempt: _Attempt) -> None:
-        start, counts = time.monotonic(), self._session.counts
+        start, counts = time.monotonic(), self.session.counts
         count = attempt.recording.close(joins_calls=self._has_fetched)
-        self._memory.note_gradients(self._session.model())
+        self._memory.note_gradients(self.session.model())
         if attempt.has_gradients:
             self._ended_early = not count.has_backward
         if not count.has_backward:

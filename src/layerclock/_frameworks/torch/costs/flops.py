@@ -18,6 +18,8 @@ from layerclock._frameworks.torch.costs.op_log import Op, Operand
 # It gives the multiply-adds, and an operand whose data type they have.
 _Formula: TypeAlias = Callable[[Op], tuple[int, Operand]]
 
+# The multiplication that a compiler has made of a product. Each result is a multiply-add.
+ELEMENTWISE_PRODUCT = "layerclock::elementwise_product"
 _DTYPES = {
     "Float": "float32",
     "Double": "float64",
@@ -32,7 +34,8 @@ _DTYPES = {
 }
 # Beside those that PyTorch tags as pointwise, which older releases do for few.
 _NO_FLOPS = re.compile(
-    r"""(c10d|_c10d_functional\w*|_dtensor|fsdp|profiler|prim)::\w+
+    r"""(c10d|_c10d_functional\w*|_dtensor|fsdp|profiler|prim|inductor)::\w+
+    | prims::(?!fft|svd)\w+
     | torchvision::\w*(nms|roi_\w+)
     | aten::(\w*_)?(
         # activations and arithmetic
@@ -164,7 +167,7 @@ _FORMULAS: dict[str, _Formula] = {
     **dict.fromkeys(("addmm", "addbmm", "baddbmm", "addmv"), partial(_product, 1)),
     "_addmm_activation": partial(_product, 1),
     **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm"), _grouped_product),
-    "addr": _outer_product,
+    **dict.fromkeys(("addr", ELEMENTWISE_PRODUCT), _outer_product),
     **dict.fromkeys(("convolution", "_convolution", "mkldnn_convolution"), _convolution),
     **dict.fromkeys(("cudnn_convolution_relu", "cudnn_convolution_add_relu"), _convolution),
     "convolution_backward": _convolution_backward,

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from layerclock._analysis.ledger import Access, Count, Ledger, Tensor
 from layerclock._frameworks.torch import anatomy, private_torch
 from layerclock._frameworks.torch.costs import flops, kernels
 from layerclock._frameworks.torch.costs.op_log import Op, Operand, op_log, operands_in
+from layerclock._frameworks.torch.costs.program_ops import ProgramRun
 from layerclock._model.records import Mode, Payer, Shape
 from layerclock._runtime.positions import Position
 from layerclock._runtime.scopes import Kind, Scope
@@ -19,12 +20,15 @@ from layerclock._runtime.session import Session
 _LOSS = Payer("loss")  # what runs between a call of the model and its backward pass
 _COUNTED_PHASES = ("forward", "loss", "backward", "other")
 _FOREIGN, _NUMPY = "a kernel from outside PyTorch", "NumPy code"
+_MERGED, _UNOWNED = "a product that layers share", "a product with no sure owner"
+_UNSIZED = "a size that depends on the data"
 
 
 class _Move(NamedTuple):
     first_op: int
     payer: Payer | None  # None between the pieces of a step in the user's own loop
     call: int | None  # the serial of the model's call, where that is a step of its own
+    program: ProgramRun | None = None  # it stands for the logged ops up to the next move
 
 
 class Recording:
@@ -32,6 +36,7 @@ class Recording:
         self._session, self._mode, self._batch_shape = session, mode, batch_shape
         self._moves: list[_Move] = []
         self._calls: list[tuple[int, int | None]] = []  # a row, and `_Move.call`
+        self._programs: list[ProgramRun] = []
         self._hidden: list[tuple[Payer, str]] = []
         self._trained: set[int | None] = set()  # the calls that a backward pass has reached
         # Where the last such pass began, and the storages that were alive then.
@@ -46,22 +51,40 @@ class Recording:
         if at is None or at.owner is None:
             self._moves.append(_Move(op_log.length(), None, None))
             return
-        owner, payer, row = at.owner, at.attribution.payer, at.attribution.row
+        owner, payer = at.owner, at.attribution.payer
         is_call = owner.kind is Kind.LAYER and owner.subject == self._session.model
         call = owner.serial if is_call else None
         if not self._moves:  # it may begin inside a region
             self._calls += [(each, call) for each in payer.layers]
-        elif entered and entered is at.innermost and row and row.timed and not payer.backward:
-            self._calls.append((row.number, call))
+        else:
+            self._note_call(at, entered, call)
         self._moves.append(_Move(op_log.length(), payer, call))
         if payer.backward and payer.in_model:
             self._trained.add(call)
             self._forward_end = self._pass_start or self._forward_end
 
+    def add_program(
+        self, run: ProgramRun, first_op: int, entries: Sequence[tuple[Position, Scope | None]]
+    ) -> None:
+        """It has just ended. `entries` are the moves that its code would have made uncompiled."""
+        last = self._moves[-1]
+        while self._moves[-1].first_op > first_op:  # a custom op in it has called a module
+            self._moves.pop()
+        self._moves.append(last._replace(first_op=first_op, program=run))
+        self._moves.append(last._replace(first_op=op_log.length()))
+        self._programs.append(run)
+        for at, entered in entries:
+            self._note_call(at, entered, last.call)
+
+    def _note_call(self, at: Position, entered: Scope | None, call: int | None) -> None:
+        row, payer = at.attribution.row, at.attribution.payer
+        if entered and entered is at.innermost and row and row.timed and not payer.backward:
+            self._calls.append((row.number, call))
+
     def begin_backward(self, gradients: Iterable[Any]) -> None:
         """The gradients that it starts from are alive too, and were not saved."""
         given = {private_torch.storage_id(each) for each in gradients if each is not None}
-        alive = {key: size for key, size in op_log.live_storages().items() if key not in given}
+        alive = {key: size for key, size in self._live_storages().items() if key not in given}
         self._pass_start = op_log.length(), alive
 
     def hide(self, payer: Payer, what: str) -> None:
@@ -77,35 +100,47 @@ class Recording:
         for row, call in self._calls:
             if call not in others:
                 books.ledger.call(row)
-        for op, is_outermost, payer in self._ops(others):
-            books.enter(op, is_outermost, payer)
+        self._enter_ops(books, others)
         books.hidden.update(self._hidden)
         mirrors = {x.payer.layers: x.payer for x in self._moves if x.payer and x.payer.backward}
         for payer, what in books.hidden:  # its gradient may be as hidden
             for each in (payer, mirrors.get(payer.layers, payer)):
                 books.ledger.cannot_count(each, what)
         if self._forward_end:
-            books.keep_saved(*self._forward_end, op_log.live_storages())
-        return books.ledger.close("eager", self._mode, self._batch_shape)
+            books.keep_saved(*self._forward_end, self._live_storages())
+        is_compiled = any(x.program and x.payer and x.payer.in_model for x in self._moves)
+        return books.ledger.close(
+            "inductor" if is_compiled else "eager", self._mode, self._batch_shape
+        )
 
     def held_so_far(self) -> Counter[int | None]:
         """For a pass that has failed: the bytes that are alive, by the row that made them."""
         books = _Books(self._weights())
-        for op, is_outermost, payer in self._ops(set()):
-            books.enter(op, is_outermost, payer)
-        books.keep_alive(op_log.live_storages())
+        self._enter_ops(books, set())
+        books.keep_alive(self._live_storages())
         return books.ledger.saved()
 
-    def _ops(self, other_calls: set[int]) -> Iterator[tuple[Op, bool, Payer]]:
-        starts = [move.first_op for move in self._moves]
-        for outermost in op_log.read(starts[0]):
-            _, payer, call = self._moves[bisect_right(starts, outermost.number) - 1]
-            payer = payer or (_LOSS if self._trained else None)
-            if payer and payer.phase in _COUNTED_PHASES and call not in other_calls:
+    def _live_storages(self) -> dict[int, int]:
+        moments = (each for run in self._programs for each in (run.before, run.after))
+        found = {key: size for each in moments for key, size in each.live_storages().items()}
+        return found | op_log.live_storages()
+
+    def _enter_ops(self, books: _Books, other_calls: set[int]) -> None:
+        logged = op_log.read(self._moves[0].first_op)
+        starts = [bisect_left(logged, x.first_op, key=lambda op: op.number) for x in self._moves]
+        for move, start, end in zip(self._moves, starts, [*starts[1:], None], strict=True):
+            payer = move.payer or (_LOSS if self._trained else None)
+            if not payer or payer.phase not in _COUNTED_PHASES or move.call in other_calls:
+                continue
+            if move.program:
+                # A forward program may have logged no op, and so be level with the backward pass.
+                books.enter_program(move.program, move.first_op - (not payer.backward), payer)
+                continue
+            for outermost in logged[start:end]:
                 # What `Tensor.numpy` calls is itself no kernel.
                 ops = [outermost] if _leaves_for_numpy(outermost) else []
                 for op in ops or kernels.kernels_in([outermost]):
-                    yield op, op is outermost, payer
+                    books.enter(op, op is outermost, payer)
 
     def _weights(self) -> set[int | None]:
         """Their gradients too, which are held beside what is saved."""
@@ -128,6 +163,7 @@ class _Books:
         self._last_reads: dict[int, tuple[int, Payer]] = {}  # with the op's number
         self._first_readers: dict[int, Payer] = {}
         self._unwritten: dict[int, Payer] = {}  # allocated, and not yet written by any op
+        self._overwritten: set[int] = set()  # they no longer hold what was saved
         self._in_numpy: set[tuple[int, ...]] = set()
         self.hidden: set[tuple[Payer, str]] = set()  # work that is no op, with its name
 
@@ -146,8 +182,21 @@ class _Books:
         if writes:
             self.ledger.op(payer, self._accesses(reads), self._accesses(writes), *found or ())
         for each in reads:
-            self._last_reads[each.storage] = op.number, payer
+            if each.storage not in self._overwritten:
+                self._last_reads[each.storage] = op.number, payer
             self._first_readers.setdefault(each.storage, payer)
+
+    def enter_program(self, run: ProgramRun, number: int, caller: Payer) -> None:
+        for op, groups, has_sizes in run.ops(number):
+            owners = list(dict.fromkeys(run.payers[each] for each in groups if run.payers))
+            payer = owners[0] if owners else caller
+            self.enter(op, False, payer)
+            if not has_sizes:
+                self.ledger.cannot_count(payer, _UNSIZED)
+            if len(owners) != 1 and flops.may_have_any(op):
+                for each in owners or run.payers:
+                    self.ledger.cannot_count(each, _MERGED if owners else _UNOWNED)
+        self._overwritten |= run.overwritten()
 
     def keep_saved(self, first_op: int, before: dict[int, int], after: dict[int, int]) -> None:
         """Saved is what was alive as the backward pass began, and what that then read or freed.
