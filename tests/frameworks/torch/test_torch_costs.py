@@ -15,9 +15,10 @@ from torch_loops import net
 
 import layerclock
 from layerclock._frameworks.torch import node_observer
-from layerclock._frameworks.torch.costs import flops, recording
+from layerclock._frameworks.torch.costs import flops, kernels, program_ops, recording
 from layerclock._frameworks.torch.costs.op_log import Op, Operand, op_log
 from layerclock._frameworks.torch.costs.probe import TorchProbe
+from layerclock._model.records import Payer
 
 X = torch.ones(8, 4)
 PRODUCT, BATCH = 2 * 8 * 4 * 4, 8 * 4 * 4
@@ -433,3 +434,19 @@ def test_decoding_is_not_scaled_from_the_prompt():
 def test_a_scripted_part_is_counted_as_a_whole():
     profile = counted(stack(first=nn.Linear(4, 4), part=torch.jit.script(net())))
     assert flops_of(profile["part"]) == (2 * PRODUCT, 4 * PRODUCT)
+
+
+def test_a_compiled_layers_small_ops_count_as_one_without_their_temporaries():
+    def op(name, source, result):
+        made = Op(0, f"aten::{name}", "", "", "")
+        tensors = [Operand("dense", [4], "float32", x, 16, 16) for x in (source, result)]
+        made.arguments, made.results = tensors[:1], tensors[1:]
+        return made
+
+    first, second = Payer("forward", (1,)), Payer("forward", (2,))
+    ops = [op("exp", 1, -1), op("neg", -1, -2), op("tanh", -2, -3), op("relu", -2, 2)]
+    found = [
+        (payer, *([x.storage for x in part] for part in kernels.accesses(each)))
+        for each, payer in program_ops.fused(list(zip(ops, [first] * 3 + [second], strict=True)))
+    ]
+    assert found == [(first, [1], [-2, -3]), (second, [-2], [2])]

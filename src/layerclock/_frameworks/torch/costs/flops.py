@@ -20,6 +20,8 @@ _Formula: TypeAlias = Callable[[Op], tuple[int, Operand]]
 
 # The multiplication that a compiler has made of a product. Each result is a multiply-add.
 ELEMENTWISE_PRODUCT = "layerclock::elementwise_product"
+# Several ops without FLOPs. It reads its arguments and writes its results.
+FUSED = "inductor::fused"
 _DTYPES = {
     "Float": "float32",
     "Double": "float64",

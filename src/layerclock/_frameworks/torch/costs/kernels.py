@@ -61,6 +61,8 @@ def only_allocates(op: Op) -> bool:
 
 def accesses(op: Op) -> tuple[list[Operand], list[Operand]]:
     """What it reads and what it writes. A view, an allocation or a query does neither."""
+    if op.name == flops.FUSED:
+        return op.arguments, op.results
     facts = private_torch.facts_of(op.name, op.overload)
     if facts.changes_view or only_allocates(op):
         return [], []

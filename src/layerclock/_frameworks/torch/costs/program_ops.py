@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -18,6 +19,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from layerclock._frameworks.torch import private_torch
+from layerclock._frameworks.torch.costs import flops, kernels
 from layerclock._frameworks.torch.costs.op_log import Op, Operand, operands_in
 from layerclock._model.records import Payer
 
@@ -72,6 +74,39 @@ class ProgramRun:
             op = Op(number, name, overload, "", "")
             op.arguments, op.results = reader.read(arguments), operands_in(reader.read(results))
             yield op, groups, reader.knows_sizes
+
+
+def fused(ops: Sequence[tuple[Op, Payer]]) -> Iterator[tuple[Op, Payer]]:
+    """A layer's ops between two products become one, much as they become one kernel.
+
+    The graph has a dozen ops for a normalisation, which would seem to be bound by their launches.
+    """
+    all_reads = Counter(each.storage for op, _ in ops for each in kernels.accesses(op)[0])
+    for (payer, is_product), group in itertools.groupby(
+        ops, lambda x: (x[1], flops.may_have_any(x[0]))
+    ):
+        if is_product:
+            yield from group
+            continue
+        yield _joined([op for op, _ in group], all_reads), payer
+
+
+def _joined(parts: Sequence[Op], all_reads: Counter[int]) -> Op:
+    """`all_reads` says how often the whole program reads each storage."""
+    inputs: dict[int, Operand] = {}
+    results: dict[int, Operand] = {}
+    own_reads: Counter[int] = Counter()
+    for reads, writes in map(kernels.accesses, parts):
+        own_reads.update(each.storage for each in reads)
+        for each in (x for x in reads if x.storage not in results):
+            size = max(each.bytes, inputs.get(each.storage, each).bytes)
+            inputs[each.storage] = each._replace(bytes=size)
+        results.update((each.storage, each) for each in writes)
+    temporaries = {key for key in results if key < 0 < own_reads[key] == all_reads[key]}
+    op = Op(parts[0].number, flops.FUSED, "", "", "")
+    op.arguments = list(inputs.values())
+    op.results = [each for key, each in results.items() if key not in temporaries]
+    return op
 
 
 @dataclass

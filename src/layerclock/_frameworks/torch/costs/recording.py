@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from layerclock._analysis.ledger import Access, Count, Ledger, Tensor
 from layerclock._frameworks.torch import anatomy, private_torch
-from layerclock._frameworks.torch.costs import flops, kernels
+from layerclock._frameworks.torch.costs import flops, kernels, program_ops
 from layerclock._frameworks.torch.costs.op_log import Op, Operand, op_log, operands_in
 from layerclock._frameworks.torch.costs.program_ops import ProgramRun
 from layerclock._model.records import Mode, Payer, Shape
@@ -187,15 +187,17 @@ class _Books:
             self._first_readers.setdefault(each.storage, payer)
 
     def enter_program(self, run: ProgramRun, number: int, caller: Payer) -> None:
+        ops = []
         for op, groups, has_sizes in run.ops(number):
             owners = list(dict.fromkeys(run.payers[each] for each in groups if run.payers))
-            payer = owners[0] if owners else caller
-            self.enter(op, False, payer)
+            ops.append((op, payer := owners[0] if owners else caller))
             if not has_sizes:
                 self.ledger.cannot_count(payer, _UNSIZED)
             if len(owners) != 1 and flops.may_have_any(op):
                 for each in owners or run.payers:
                     self.ledger.cannot_count(each, _MERGED if owners else _UNOWNED)
+        for op, payer in program_ops.fused(ops):
+            self.enter(op, False, payer)
         self._overwritten |= run.overwritten()
 
     def keep_saved(self, first_op: int, before: dict[int, int], after: dict[int, int]) -> None:
@@ -247,7 +249,7 @@ class _Books:
         elif kernels.only_allocates(op) and is_outermost:
             self._unwritten.update((each.storage, payer) for each in results)
         elif not op.name.startswith("aten::"):  # the schema of a collective shows no writes
-            writes = operands_in(op.arguments)
+            writes = operands_in(op.arguments) if op.name != flops.FUSED else writes
         for each in writes:
             self._unwritten.pop(each.storage, None)
         for each in reads:
