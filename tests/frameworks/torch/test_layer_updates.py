@@ -2,6 +2,7 @@
 
 import copy
 import time
+import weakref
 from collections import OrderedDict
 
 import pytest
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch_loops import net
 
 import layerclock
+from layerclock._frameworks.torch import layer_updates
 from layerclock._frameworks.torch.session import sessions
 
 X = torch.ones(8, 4)
@@ -63,6 +65,43 @@ def test_each_update_runs_between_its_layers_markers_and_is_unchanged(name):
     first, last = profile["block/0"].optimizer, profile["block/2"].optimizer
     assert profile["block"].optimizer.total == pytest.approx(first.total + last.total)
     assert (first._estimated, profile["block/1"].optimizer) == (0, None)
+
+
+LOOPING = "SGD Adam AdamW Adamax NAdam RAdam ASGD RMSprop Rprop Adagrad Adadelta Adafactor Muon"
+OPTIONS = {"SGD": {"momentum": 0.9}, "Adam": {"amsgrad": True}, "RMSprop": {"centered": True}}
+
+
+@pytest.mark.parametrize("name", [each for each in LOOPING.split() if hasattr(torch.optim, each)])
+def test_a_loop_that_ends_after_large_weights_leaves_the_same_state(name, monkeypatch):
+    monkeypatch.setattr(layer_updates, "_LARGE", 16)
+    sizes = [(4, 4), (4, 2), (2, 8), (8, 4), (4, 1)]
+    model = nn.Sequential(*(nn.Linear(*each, bias=False) for each in sizes))
+    states = []
+    for each in copy.deepcopy(model), layerclock.instrument(model):
+        optimizer = getattr(torch.optim, name)(each.parameters(), lr=0.1, **OPTIONS.get(name, {}))
+        train(each, optimizer)
+        states.append([each.state_dict(), optimizer.state_dict()["state"]])
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert [row.optimizer._estimated for row in layerclock.report(model)] == [0] * len(sizes)
+
+
+def test_a_large_weights_temporaries_are_freed_before_the_next_update():
+    events = []
+
+    class Lives(TorchFunctionMode):
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function.__name__ == "lerp_":  # Adam's first op on a weight
+                events.append(f"update {result.numel()}")
+            elif function.__name__ == "div":
+                weakref.finalize(result, events.append, f"free {result.numel()}")
+            return result
+
+    model = layerclock.instrument(stack(table=nn.Embedding(2**19, 2), head=nn.Linear(2, 3, False)))
+    model(torch.arange(3)).sum().backward()
+    with Lives():
+        torch.optim.Adam(model.parameters()).step()
+    assert events == [f"update {2**20}", f"free {2**20}", "update 6", "free 6"]
 
 
 def test_a_fused_update_is_split_by_size_as_an_estimate():

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -22,6 +23,7 @@ from layerclock._frameworks.torch.tracker import thread
 from layerclock._runtime.registry import guarded, stop_timing
 
 _MOST_PLANS = 1024  # there may be an optimizer for each weight
+_LARGE = 2**20  # elements of a weight whose temporaries take long to free
 _is_removed = attrgetter("removed")
 _followed: dict[type, int] = {}  # with the state of the registry when its hooks were put in
 
@@ -68,8 +70,32 @@ def _run(original: Function, args: Any, kwargs: Any) -> Any:
 def _run_loop(original: Function, args: Any, kwargs: Any) -> Any:
     if not (args and type(args[0]) is list and thread.tracker.positions):
         return _run(original, args, kwargs)
+    if not (cuts := _cuts(args, kwargs)):
+        return _run_marked(original, args, kwargs)
+    for start, stop in pairwise((0, *cuts, len(args[0]))):
+        part = [each[start:stop] if isinstance(each, list) else each for each in args]
+        _run_marked(original, part, kwargs)
+        for whole, piece in zip(args, part, strict=True):
+            if isinstance(whole, list):  # SGD leaves its first momentum in one
+                whole[start:stop] = piece
+    return None
+
+
+def _run_marked(original: Function, args: Any, kwargs: Any) -> Any:
     with Markers(args[0]) as markers:
         return _run(original, (markers.around(args[0]), *args[1:]), kwargs)
+
+
+@guarded
+def _cuts(args: Any, kwargs: Any) -> list[int]:
+    """Where the loop returns and is called again: after each large weight on the CPU.
+
+    Otherwise that weight's temporaries would be freed in the next one's time.
+    """
+    weights, lengths = args[0], {len(each) for each in args if isinstance(each, list)}
+    if lengths - {0, len(weights)} or any(isinstance(each, list) for each in kwargs.values()):
+        return []  # it is unclear which items belong to which weight
+    return [n for n, each in enumerate(weights[:-1], 1) if each.numel() >= _LARGE and each.is_cpu]
 
 
 class Markers:

@@ -272,8 +272,11 @@ def update_functions(kind: type) -> tuple[list[tuple[Any, str]], list[tuple[Any,
     First come those that loop over their first argument, the weights. Then the others that
     allocate memory.
     """
-    bases = [each for each in kind.__mro__ if each.__module__.startswith("torch.optim.")]
-    names = [(sys.modules[x.__module__], n) for x in bases for n in vars(sys.modules[x.__module__])]
+    bases = [each for each in kind.__mro__ if f"{each.__module__}.".startswith("torch.optim.")]
+    # Adafactor and Muon are in private modules, and give "torch.optim" as theirs.
+    homes = [x for y in bases for x in (y.__module__, f"torch.optim._{y.__name__.lower()}")]
+    modules = [sys.modules[each] for each in homes if each in sys.modules]
+    names = [(module, name) for module in modules for name in vars(module)]
     loops = [(module, name) for module, name in names if name.startswith("_single_tensor_")]
     if issubclass(kind, torch.optim.SparseAdam):
         loops.append((sys.modules["torch.optim._functional"], "sparse_adam"))
