@@ -156,6 +156,14 @@ def test_what_no_median_shows_is_compared(change, part):
     assert layerclock.compare(fit(**change), fit()).parts[part].verdict == "faster"
 
 
+def test_eager_runs_have_a_warm_up_and_compile_nothing():
+    runs = (dataclasses.replace(x, execution="eager") for x in (fit(), fit(compiling=(4000,))))
+    comparison = layerclock.compare(*runs)
+    assert comparison.parts["compiling"].verdict == "slower"
+    assert "Over the whole run, warm-up: " in words(comparison)
+    assert "compiling" not in words(comparison)
+
+
 @pytest.mark.parametrize("change", [{"epochs": 1}, {"epochs": 40}, {"compiling": (900,)}])
 def test_another_length_or_one_slow_compilation_is_no_change(change):
     comparison = layerclock.compare(fit(), fit(**change))

@@ -150,6 +150,20 @@ def test_a_change_in_one_block_is_named_below_its_group():
     assert text.endswith("The largest change is in blocks/7/mlp/fc2: 30 ms slower.")
 
 
+def test_small_parts_of_a_steady_group_are_left_out_of_a_comparison():
+    costs = {f"blocks/{n}/mlp/fc1": 0.3 for n in range(12)}
+    text = words(layerclock.compare(transformer(costs), transformer(costs)))
+    assert ("blocks/*/mlp/fc2 ×12" in text, "fc1" in text, "head" in text) == (True, False, True)
+
+
+def test_a_long_path_is_folded_between_its_words_in_a_comparison():
+    path = "encoder_of_documents_attention_over_tokens_projection_of_queries_before_scaling"
+    profile = script_of({f"forward {path}": 5}, steps=6).profile()
+    text = str(layerclock.compare(profile, profile))
+    assert all(word in text for word in path.split("_"))
+    assert path not in text
+
+
 def test_groups_are_compared_over_the_blocks_that_both_sides_have():
     comparison = layerclock.compare(transformer(blocks=10), transformer())
     assert "blocks/*/mlp ×10 120 ms 120 ms +0% within noise" in words(comparison)

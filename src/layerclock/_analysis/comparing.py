@@ -17,7 +17,7 @@ from layerclock._analysis.judging import Judge, explained
 from layerclock._analysis.noise import Estimate, median_of, pooled
 from layerclock._model.comparison import Change, Comparison
 from layerclock._model.profile import Profile, Row, Timing
-from layerclock._model.records import PASSES, PHASES
+from layerclock._model.records import COMPILED, PASSES, PHASES
 
 _LEAST_STEPS = 5
 _LEAST_SHARE = 0.01  # of the step
@@ -151,6 +151,7 @@ def compare(all_before: Sequence[Profile], all_after: Sequence[Profile]) -> Comp
         _updates=_updates(before, after, pairs, in_step) if is_alike else (),
         _costs=compare_costs(before.first, after.first, pairs, changed),
         _is_conclusive=judge.is_conclusive,
+        _is_compiled=any(side.first.execution in COMPILED for side in (before, after)),
         _per_sample=per_sample,
         _steps_are_alike=is_alike,
         _runs=(len(before.runs), len(after.runs)),

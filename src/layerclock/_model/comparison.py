@@ -73,6 +73,7 @@ class Comparison(Displayable):
     parts: Mapping[str, Change] = field(default_factory=dict)  # of the run's wall time
     _updates: tuple[Change, ...] = ()  # the layers that account for a change of the optimizer
     _costs: tuple[CostChange, ...] = ()
+    _is_compiled: bool = True  # on either side
     _per_sample: bool = False
     _steps_are_alike: bool = True
     _runs: tuple[int, int] = (1, 1)

@@ -11,7 +11,7 @@ from rich.console import Console, ConsoleOptions, RenderableType
 from rich.text import Text
 
 from layerclock._export.tables import cost_changes
-from layerclock._export.tables.printing import Printable, new_grid
+from layerclock._export.tables.printing import LayerName, Printable, new_grid
 from layerclock._export.text import counted, duration, plain
 from layerclock._model.comparison import Change, Comparison
 from layerclock._model.records import PASSES
@@ -43,7 +43,8 @@ class Changes(Printable):
         comparison = self._comparison
         listed = _layers(comparison)
         ranked = sorted(listed, key=lambda each: (each.within_noise, -_moved(each)))
-        notable = [each for each in ranked if not _is_clutter(each, comparison)]
+        steady = {path for each in listed if each.within_noise for path in each._paths}
+        notable = [each for each in ranked if not _is_clutter(each, comparison, steady)]
         shown = {each.name for each in notable[:_MOST_LAYERS]}
         grid = new_grid([""], ("Before", "After", "Change"))
         grid.add_column(no_wrap=True)
@@ -79,11 +80,11 @@ def _layers(comparison: Comparison) -> list[Change]:
     return listed or list(comparison.layers)
 
 
-def _is_clutter(change: Change, comparison: Comparison) -> bool:
-    """A large model has many layers that take next to no time."""
-    least = _LEAST_PART * (comparison.step.after or 0)
-    is_tiny = max(change.before or 0, change.after or 0) < least
-    return bool(comparison._groups) and change.within_noise and is_tiny
+def _is_clutter(change: Change, comparison: Comparison, steady: set[str]) -> bool:
+    """A large model has many layers that take next to no time, or little in a steady parent."""
+    least = _NOTABLE if change._paths[0].rpartition("/")[0] in steady else _LEAST_PART
+    is_small = max(change.before or 0, change.after or 0) < least * (comparison.step.after or 0)
+    return bool(comparison._groups) and change.within_noise and is_small
 
 
 def _stands_out(layer: Change, group: Change) -> bool:
@@ -94,27 +95,34 @@ def _label(change: Change) -> str:
     return change.name + f" ×{len(change._paths):,}" * (len(change._paths) > 1)
 
 
-def _named(part: Change) -> Change:
+def _named(part: Change, comparison: Comparison) -> Change:
+    if part.name == "compiling":
+        return replace(part, name=_warm_up(comparison))
     return replace(part, name=_PART_NAMES.get(part.name, part.name))
+
+
+def _warm_up(comparison: Comparison) -> str:
+    return "compiling" if comparison._is_compiled else "warm-up"
 
 
 def _shown_parts(comparison: Comparison) -> list[Change | None]:
     if not (run := comparison.parts.get("run")):
         return []
     least = _LEAST_PART * max(run.before or 0, run.after or 0)
-    parts = comparison.parts.values()
-    return [None, *(_named(x) for x in parts if max(x.before or 0, x.after or 0) >= least)]
+    parts = (x for x in comparison.parts.values() if max(x.before or 0, x.after or 0) >= least)
+    return [None, *(_named(each, comparison) for each in parts)]
 
 
 def _legend(comparison: Comparison) -> str:
     unit = "sample" if comparison._per_sample else "step"
-    means = ", and means for the run, which leaves compiling out" * bool(comparison.parts)
+    means = f", and means for the run, which leaves {_warm_up(comparison)} out"
+    means *= bool(comparison.parts)
     before, after = comparison._runs
     runs = f" They are of {counted(before, 'run')} before and {after} after." * (before + after > 2)
     return f"Times are per {unit}: medians{means}.{runs}"
 
 
-def _cells(change: Change, comparison: Comparison) -> list[Text]:
+def _cells(change: Change, comparison: Comparison) -> list[RenderableType]:
     times = ("-" if each is None else duration(each) for each in (change.before, change.after))
     passes = [
         name
@@ -126,7 +134,8 @@ def _cells(change: Change, comparison: Comparison) -> list[Text]:
         verdict = _why_not(change, comparison)
     fraction = "" if change.change is None else f"{change.change:+.0%}"
     return [
-        *map(plain, (_label(change), *times, fraction)),
+        LayerName(_label(change)),
+        *map(plain, (*times, fraction)),
         plain(verdict, _STYLES[change.verdict]),
     ]
 
@@ -167,7 +176,7 @@ def _on_the_run(comparison: Comparison) -> str | None:
     real = [x for name, x in comparison.parts.items() if name not in skipped and not x.within_noise]
     if not (largest := max(real, key=_moved, default=None)):
         return None
-    run, name = comparison.parts["run"], _named(largest).name
+    run, name = comparison.parts["run"], _named(largest, comparison).name
     way = "more" if largest.verdict == "slower" else "less"
     by = f"{duration(_moved(largest))} {way} a {'sample' if comparison._per_sample else 'step'}"
     if run.within_noise or run.change is None or largest.name == "compiling":

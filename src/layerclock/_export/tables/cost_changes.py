@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from layerclock._export.tables.printing import new_grid
+from layerclock._export.tables.printing import LayerName, new_grid
 from layerclock._export.text import counted, percent, plain, scaled, size
 from layerclock._model.comparison import CostChange
 
@@ -21,7 +21,7 @@ def describe(changes: Sequence[CostChange]) -> Iterator[RenderableType]:
         return
     grid = new_grid([""], list(_COLUMNS))
     for name, before, after in changes[: 1 + _MOST_LAYERS]:
-        grid.add_row(plain(name), *map(_cell, _COLUMNS.values(), before, after))
+        grid.add_row(LayerName(name), *map(_cell, _COLUMNS.values(), before, after))
     hidden = len(changes) - 1 - _MOST_LAYERS
     more = f" {counted(hidden, 'line')} not shown." * (hidden > 0)
     yield Text()

@@ -17,7 +17,7 @@ from layerclock._analysis.groups import is_large
 from layerclock._analysis.headroom import Account, Accounts
 from layerclock._export.tables import cost_prose
 from layerclock._export.tables.lines import Cell, Line, Outline, View
-from layerclock._export.tables.printing import new_grid
+from layerclock._export.tables.printing import LayerName, new_grid
 from layerclock._export.text import ESTIMATE, counted, in_unit, percent, plain, scaled, size
 from layerclock._model.profile import Profile
 from layerclock._model.work import Costs
@@ -120,8 +120,8 @@ class CostTables:
         room = width - sum(max(len(x), *(len(c.text) for c in columns[x])) + 2 for x in shown)
         names = [name for name, _ in self.ranked]
         for index, (name, _) in enumerate(lines):
-            label = _shortened(name, names, room)
-            grid.add_row(plain(label), *(plain(columns[each][index].text) for each in shown))
+            label = LayerName(_shortened(name, names, room))
+            grid.add_row(label, *(plain(columns[each][index].text) for each in shown))
         return grid
 
     def _work_cells(self, account: Account, unit: float) -> dict[str, Cell]:

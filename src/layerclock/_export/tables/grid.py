@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from rich import box
@@ -11,6 +10,7 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from layerclock._export.tables.lines import Line, cells_of
+from layerclock._export.tables.printing import fold
 from layerclock._export.text import printable
 from layerclock._model.profile import Profile
 
@@ -83,17 +83,10 @@ def _bar(fraction: float) -> str:
 
 
 def _folded(line: Line, name: str, width: int) -> str:
-    """Break after a "/" or "_" where that is possible, and keep the tree's lines going."""
+    """The tree's lines go on beside it."""
     branches = line.branches[-(width // 4 * 2) :]
-    width -= len(branches)
-    pieces = [""]
-    for part in re.split(r"(?<=[/_])(?!\*)|(?= ×)", name):
-        if cell_len(pieces[-1] + part) <= width:
-            pieces[-1] += part
-        else:
-            pieces += chop_cells(part.lstrip(), width - 1)
     trunk = branches.replace("├", "│").replace("└", " ")
-    return branches + f"\n{trunk} ".join(filter(None, pieces))
+    return branches + f"\n{trunk} ".join(fold(name, width - len(branches)))
 
 
 def _shortened(text: str, width: int) -> str:

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import io
+import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.cells import cell_len, chop_cells
+from rich.console import Console, ConsoleOptions
+from rich.measure import Measurement
 from rich.table import Table as Grid
+from rich.text import Text
+
+from layerclock._export.text import printable
 
 _NARROWEST, _WIDEST, _NOTEBOOK_WIDTH = 60, 120, 110
 _ASCII = str.maketrans("├└│─█▏▎▍▌▋▊▉±×µ…→", "|`|-#   ####~xu~>")
@@ -43,6 +49,30 @@ def new_grid(names: Sequence[Any], figures: Sequence[str], justify: Any = "left"
     for heading in figures:
         grid.add_column(heading, justify="right", no_wrap=True)
     return grid
+
+
+def fold(name: str, width: int) -> list[str]:
+    """Break after a "/" or "_" where that is possible. Later lines leave room for an indent."""
+    pieces = [""]
+    for part in re.split(r"(?<=[/_])(?!\*)|(?= ×)", name):
+        if cell_len(pieces[-1] + part) <= width - (len(pieces) > 1):
+            pieces[-1] += part
+        else:
+            pieces += chop_cells(part.lstrip(), max(width - 1, 2))
+    return list(filter(None, pieces))
+
+
+class LayerName:
+    """A cell that is folded to its column."""
+
+    def __init__(self, name: str) -> None:
+        self._name = printable(name)
+
+    def __rich_measure__(self, *_: object) -> Measurement:
+        return Measurement(1, cell_len(self._name))
+
+    def __rich_console__(self, _: Console, options: ConsoleOptions) -> Iterator[Text]:
+        yield Text("\n ".join(fold(self._name, options.max_width)))
 
 
 def _encodable(text: str) -> str:

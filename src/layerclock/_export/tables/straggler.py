@@ -9,7 +9,7 @@ from typing import TypeAlias
 from rich.console import RenderableType
 
 from layerclock._analysis.merging import busy_seconds, seconds_by_phase, slowest_of, waiting_phases
-from layerclock._export.tables.printing import new_grid
+from layerclock._export.tables.printing import LayerName, new_grid
 from layerclock._export.tables.prose import where
 from layerclock._export.text import duration, plain
 from layerclock._model.profile import Profile
@@ -45,7 +45,7 @@ def describe(profile: Profile) -> Iterator[RenderableType]:
     for line in (*gaps.phases, *(layer for layer in gaps.layers if _gap(layer) > 0)):
         name, own, theirs = line
         gap = duration(_gap(line)) if _gap(line) > 0 else ""
-        grid.add_row(*map(plain, (name, duration(own), duration(theirs), gap)))
+        grid.add_row(LayerName(name), *map(plain, (duration(own), duration(theirs), gap)))
     yield grid
     yield plain("")
     yield plain(verdict(profile), "bold")
