@@ -80,12 +80,10 @@ def rank(profile: Profile, groups: Sequence[Group]) -> Ranking:
 
     weights = {each: seconds_in(*each) for each in _nameable(x for x in groups if not x.parent)}
     heaviest = max(weights, key=weights.__getitem__, default=None)
-    if heaviest and heaviest[0].count > 1:
-        layer = cause_in(*heaviest)
-    else:
-        layer = _largest(
-            [x for group, _ in weights if group.count == 1 for x in passes_of(group.rows[0])]
-        )
+    candidates = [x for group, _ in weights if group.count == 1 for x in passes_of(group.rows[0])]
+    if heaviest and heaviest[0].count > 1 and (part := cause_in(*heaviest)):
+        candidates.insert(0, part)  # narrowed down, it may be less than a layer of its own
+    layer = _largest(candidates)
     others = [in_step(name, name, t) for name, t in profile._outside.items() if name]  # type: ignore[arg-type]
     others += _parts(run, profile) if run else _callbacks(profile)
     others += [Cause(unexplained, part="untimed")] if unexplained else []
