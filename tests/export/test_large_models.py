@@ -86,6 +86,13 @@ def test_the_heaviest_part_is_chosen_before_a_layer_in_it_is_named():
     assert "Slowest: blocks/*/mlp/fc1 ×12 (Linear), at 101 ms" in words(transformer(factors))
 
 
+def test_a_layer_of_its_own_is_named_before_a_smaller_part_of_the_blocks():
+    """As above, but the head's backward pass takes 114 ms."""
+    factors = {f"blocks/{n}/mlp/fc{k}": x for n in range(12) for k, x in ((1, 1.4), (2, 0.6))}
+    profile = model_of(transformer_layers(factors), {"backward head": 114})
+    assert "Slowest: the backward pass of head (Linear), at 114 ms" in words(profile)
+
+
 def test_the_slowest_are_shown_of_many_layers_with_no_repeats():
     names = [a + b for a in "abcdefgh" for b in "abcdefgh"]
     profile = model_of({name: ("Dense", 1 + (name == "cd")) for name in names})
