@@ -56,6 +56,11 @@ def test_it_is_the_best_that_the_kernels_reach(probe):
     assert (found.bandwidth(1), found.launch) == (10**10, pytest.approx(1e-5))
 
 
+def test_a_slow_moment_does_not_lower_the_peak(probe):
+    probe.products = lambda _, side: [probe.trial(2 * side**3, 1e11 if probe.now > 0.3 else 5e10)]
+    assert in_a_new_process(probe, may_measure=True).peaks[0].flops == 10**11
+
+
 def test_it_is_kept_for_each_setup_and_data_type(probe):
     assert in_a_new_process(probe) is None
     assert in_a_new_process(probe, may_measure=True) == in_a_new_process(probe)

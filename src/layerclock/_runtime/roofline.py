@@ -71,6 +71,8 @@ def roofline_of(
             return None
         (monitor := Monitor()).read()
         measured = {name: wanted[name]() for name in missing}
+        for name in (each for each in missing if each.startswith("flops")):
+            measured[name] = max(measured[name], wanted[name]())  # a shared host has slow moments
         monitor.read()
         is_busy = (monitor.readings[-1].others or 0) >= _BUSY
         _known.update({(machine, name): (rate, is_busy) for name, rate in measured.items()})
