@@ -4,7 +4,7 @@ At the made-up roofline, a millisecond is 100 MFLOP, 10 MB or 100 launches.
 """
 
 import pytest
-from made_up import script_of
+from made_up import Script, script_of
 
 from layerclock._analysis.headroom import Accounts
 from layerclock._analysis.ledger import Ledger, Tensor
@@ -54,6 +54,15 @@ def test_the_limit_that_takes_longest_is_the_bound(work, bound, efficiency):
     account = Accounts(profile).of([profile["a"]], own=True)
     assert (account.bound, profile["a"].efficiency) == (bound, pytest.approx(efficiency))
     assert account.lost == pytest.approx(0.004 * (1 - efficiency))
+
+
+def test_a_layer_loses_no_more_than_its_total_in_the_table():
+    script = Script(["a"])
+    for forward, backward in [(1, 1), (1, 9), (9, 1)] * 2:  # the median of their sum is 10
+        script.step({"forward a": forward, "backward a": backward})
+    profile = script.count({"forward a": (50 * M, M), "backward a": (50 * M, M)}).profile()
+    account = Accounts(profile).of([profile["a"]], own=True)
+    assert (account.lost, profile["a"].efficiency) == pytest.approx((0.001, 0.5))
 
 
 def test_bandwidth_falls_with_the_working_set():

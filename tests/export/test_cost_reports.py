@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from pathlib import Path
 
 import pytest
 from made_up import ODD_NAMES, ROOFLINE, contents, profile_of, script_of
@@ -36,6 +37,29 @@ def test_layers_are_ranked_by_the_time_that_they_lose():
     assert "A step does 2.7 GFLOP, at 67.5 GFLOP/s: 68% of the peak." in text
     assert "Most to gain: pool loses 9.8 ms a step, at 2% efficiency." in text
     assert "bound by launches, with 600 small ops" in text
+
+
+@pytest.mark.parametrize(
+    ("dense", "pool", "first"),
+    [(50, 10, "pool"), (90, 10, "dense"), (50, 2, "dense")],
+    ids=["a good kernel", "a poor kernel", "little to gain elsewhere"],
+)
+def test_a_large_layer_near_its_limit_does_not_come_first(dense, pool, first):
+    """At the roofline, dense takes 27 ms."""
+    work = {"forward pool": (0, M), "forward dense": (2700 * M, M)}
+    text = said(counted({"forward pool": pool, "forward dense": dense}, work))
+    assert re.search(r"Bound by ─+ (\w+)", text)[1] == first
+    assert f"Most to gain: {first} loses" in text
+    assert ("dense loses more, but already runs at 54%." in text) == (first == "pool")
+
+
+def test_the_sample_with_costs_opens_whole():
+    profile = layerclock.load(Path(__file__).parents[1] / "saved/version_5_costs.json")
+    dense = profile["dense"]
+    assert (dense.forward_flops + dense.backward_flops, dense.param_bytes) == (2700 * M, 4 * M)
+    assert (dense.efficiency, profile["pool"].saved_bytes) == (pytest.approx(0.9), 3 * M)
+    assert "all 4 MB 4 MB 8 MB 3 MB 19 MB" in said(profile)
+    assert "bound by launches, with 600 small ops" in said(profile)
 
 
 def test_memory_is_listed_by_kind():

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
-from layerclock._analysis.groups import Group, added
+from layerclock._analysis.groups import Group, in_both_passes
 from layerclock._model.profile import Profile, Row, Timing
 from layerclock._model.records import PASSES, Phase
 from layerclock._model.run import OUTSIDE_STEP, Part, Run, Stalled
@@ -71,11 +70,7 @@ def rank(profile: Profile, groups: Sequence[Group]) -> Ranking:
         for child in () if is_own else group.children:
             if seconds_in(child, False) >= _MOST_OF_IT * seconds:
                 return cause_in(child, False)
-        suffix = "_self" * is_own
-        timing = added(group.rows, f"_both{suffix}", profile)
-        passes = filter(None, (added(group.rows, each + suffix, profile) for each in PASSES))
-        if timing:  # the table's total is the sum of the passes' medians
-            timing = replace(timing, median=sum(each.median for each in passes))
+        timing = in_both_passes(group.rows, is_own, profile)
         return Cause(seconds, timing=timing, group=group, is_own=is_own)
 
     weights = {each: seconds_in(*each) for each in _nameable(x for x in groups if not x.parent)}

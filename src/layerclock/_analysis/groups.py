@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from layerclock._analysis.costs import children_of, counts_of, share
 from layerclock._analysis.repeats import name_in, pattern, repeats_in
 from layerclock._model.profile import Profile, Row, Timing
-from layerclock._model.records import REGION
+from layerclock._model.records import PASSES, REGION
 
 MOST_LINES = 60  # a model with more rows is large: it is not taken in at a glance
 _LEAST_REAL_SHARE = 0.01  # of the step
@@ -130,6 +130,12 @@ def added(rows: Iterable[Row], column: str, profile: Profile) -> Timing | None:
         samples = np.sum([x.samples for x in timings], axis=0).tolist()
         median, p95 = np.quantile(samples, [0.5, 0.95]).tolist()
     return Timing(count, total, total / count, median, p95, least, most, tuple(samples), estimated)
+
+
+def in_both_passes(rows: Sequence[Row], own: bool, profile: Profile) -> Timing | None:
+    """Its median is the table's total, which is the sum of the passes' medians."""
+    both, *passes = (added(rows, x + "_self" * own, profile) for x in ("_both", *PASSES))
+    return both and replace(both, median=sum(each.median for each in passes if each))
 
 
 def idle_groups(groups: Sequence[Group], profile: Profile) -> set[Group]:

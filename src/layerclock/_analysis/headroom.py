@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from layerclock._analysis.costs import children_of
-from layerclock._analysis.groups import added
+from layerclock._analysis.groups import in_both_passes
 from layerclock._analysis.work import efficiency, least_seconds
 from layerclock._model.profile import Profile, Row, Timing
 from layerclock._model.work import Bound, Memory, Roofline, Work
+
+EFFICIENT = 0.5  # good kernels on real shapes reach this much of the roofline
+_WORTH_GAINING = 0.25  # of the largest loss
 
 
 class Account(NamedTuple):
@@ -65,6 +68,21 @@ class Account(NamedTuple):
         count = self.timing.count if self.timing else 0
         return count * (self.seconds if self.lost is None else self.lost)
 
+    @property
+    def most_gained(self) -> float:
+        """The same, if it became as efficient as a good kernel."""
+        efficiency = self.efficiency or 0
+        return self.most_lost * (1 - efficiency / EFFICIENT) / (1 - min(efficiency, EFFICIENT))
+
+
+def by_loss(lines: Iterable[tuple[str, Account]]) -> list[tuple[str, Account]]:
+    """First comes the line with the most to gain. A large product loses much however it runs."""
+    ranked = sorted(lines, key=lambda each: -each[1].most_lost)
+    best = max(ranked, key=lambda each: each[1].most_gained, default=None)
+    if best and best[1].most_gained >= _WORTH_GAINING * ranked[0][1].most_lost:
+        ranked.sort(key=lambda each: each is not best)
+    return ranked
+
 
 class Accounts:
     def __init__(self, profile: Profile) -> None:
@@ -89,7 +107,7 @@ class Accounts:
             if work.bound and timing:
                 lost[work.bound] += round(1e9 * max(timing.median - (work.least or 0), 0))
         return Account(
-            added(rows, "_both_self" if own else "_both", self._profile),
+            in_both_passes(rows, own, self._profile),
             tuple(work for work, _ in passes),
             Memory.sum(row._memory for row in family if row._memory),
             max(lost, key=lost.__getitem__, default=None),

@@ -161,13 +161,14 @@ def _with_sums(rows: Sequence[Row], is_counted: bool) -> list[Row]:
         memory = Memory.sum(each._memory for each in family if each._memory)
         forward = [each._forward_work for each in family if each._forward_work]
         backward = [each._backward_work for each in family if each._backward_work]
+        seconds = sum(each.median for each in (row.forward, row.backward) if each)
         return replace(
             row,
             forward_flops=_flops(forward),
             backward_flops=_flops(backward),
             param_bytes=memory.weights,
             saved_bytes=memory.saved if is_counted else None,
-            efficiency=efficiency([*forward, *backward], row._both.median if row._both else 0),
+            efficiency=efficiency([*forward, *backward], seconds),
             note="; ".join(filter(None, [row.note, _uncounted_note(row)])) or None,
         )
 

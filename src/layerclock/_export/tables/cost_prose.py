@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from layerclock._analysis.headroom import Account, throughput
+from layerclock._analysis.headroom import EFFICIENT, Account, throughput
 from layerclock._export.text import ESTIMATE, dimensions, duration, percent, scaled, size
 from layerclock._model.work import Costs, Roofline
 
-_EFFICIENT = 0.5
 _WASTEFUL = 4  # the bytes that its ops move, over those that must
 _BEYOND_PEAK = 1.1
 _MOST_NAMED = 3
@@ -73,6 +72,9 @@ def most_to_gain(ranked: Sequence[tuple[str, Account]]) -> str | None:
     name, account = known[0]
     share = f", at {percent(account.efficiency)} efficiency" if account.efficiency else ""
     sentence = f"{name} loses {duration(account.lost or 0)} a step{share}. {_why(account)}"
+    for other, larger in known[1:2]:
+        if larger.most_lost > account.most_lost and larger.efficiency:
+            sentence += f" {other} loses more, but already runs at {percent(larger.efficiency)}."
     first, unknown = ranked[0]
     if unknown.uncounted:
         ops = ", ".join(unknown.uncounted[:_MOST_NAMED])
@@ -84,7 +86,7 @@ def _why(account: Account) -> str:
     if account.bound is None:
         return "It runs no op, so that time goes to Python or to waiting."
     bound = f"It is bound by {account.bound}"
-    if (account.efficiency or 0) >= _EFFICIENT:
+    if (account.efficiency or 0) >= EFFICIENT:
         return f"{bound}, and near that limit: only less work or a narrower data type helps much."
     if account.bound == "launches":
         return f"{bound}, with {account.ops:,} small ops: use fewer and larger ones, or compile it."

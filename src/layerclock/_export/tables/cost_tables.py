@@ -14,7 +14,7 @@ from rich.text import Text
 
 from layerclock._analysis.costs import is_estimate
 from layerclock._analysis.groups import is_large
-from layerclock._analysis.headroom import Account, Accounts
+from layerclock._analysis.headroom import Account, Accounts, by_loss
 from layerclock._export.tables import cost_prose
 from layerclock._export.tables.lines import Cell, Line, Outline, View
 from layerclock._export.tables.printing import LayerName, new_grid
@@ -49,8 +49,7 @@ class CostTables:
     def ranked(self) -> list[tuple[str, Account]]:
         """Lines that do not overlap, with those that lose the most first."""
         lines = Outline(self._profile, self._view).lines()
-        accounts = zip(map(self._name_of, lines), self.accounts_of(lines), strict=True)
-        return sorted(accounts, key=lambda each: -each[1].most_lost)
+        return by_loss(zip(map(self._name_of, lines), self.accounts_of(lines), strict=True))
 
     def accounts_of(self, lines: Sequence[Line]) -> list[Account]:
         return [self._accounts.of(each.rows, each.own) for each in lines]
