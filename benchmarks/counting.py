@@ -5,6 +5,7 @@ Usage: python benchmarks/counting.py tensorflow|pytorch|jax. Run it on a quiet m
 Here "untouched" is a model that is timed without costs, and so is the control.
 """
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -25,23 +26,26 @@ def compare(name, turn):
     turns.compare(turn, list(CONTENDERS)[1:], SECONDS)
 
 
-def pooling_loses_most(execution):
-    """The README's model, with a Dense layer that takes longer than its slow pooling."""
+def most_to_gain(execution, width):
+    """The README's slow pooling, or a Dense layer after it that takes longer?"""
     import keras
     import models
     from costs import COMPILE
 
     pooling = runpy.run_path(Path(__file__).parents[1] / "examples/slow_pooling.py")["SlowPooling"]
     stack = [keras.layers.Conv2D(16, 3, padding="same"), pooling(name="slow_pool")]
-    stack += [keras.layers.Flatten(), keras.layers.Dense(2048, name="large_dense")]
+    stack += [keras.layers.Flatten(), keras.layers.Dense(width, name="large_dense")]
     model, x = models.classifier((128, 32, 32, 3), *stack)
     model.compile("sgd", "sparse_categorical_crossentropy", **COMPILE[execution])
     layerclock.instrument(model, costs=True)
     model.fit(models.repeated(x, [0] * len(x)), steps_per_epoch=30, shuffle=False, verbose=0)
-    rows = layerclock.report(model).to_dataframe().set_index("path")
+    profile = layerclock.report(model)
+    rows = profile.to_dataframe().set_index("path")
     rows["total_s"] = rows.forward_median_s + rows.backward_median_s
-    print(execution, rows[["total_s", "lost_s", "efficiency", "bound"]], sep="\n")
-    return rows.lost_s.idxmax() == "slow_pool"
+    print(
+        f"Dense({width}), {execution}", rows[["total_s", "lost_s", "efficiency", "bound"]], sep="\n"
+    )
+    return re.search(r"Most to gain: (\w+)", str(profile))[1]
 
 
 def on_tensorflow():
@@ -52,7 +56,12 @@ def on_tensorflow():
         compare(
             f"{name} {execution}", lambda x, r=runners, n=steps: r[x].seconds_a_step("train", n)
         )
-    return all([pooling_loses_most("graph"), pooling_loses_most("xla")])
+    firsts = {(x, n): most_to_gain(x, n) for x in ("graph", "xla") for n in (2000, 2048)}
+    print(firsts)
+    # XLA fuses the pooling, which is then about as slow as the convolution.
+    return all(
+        x == "slow_pool" or (how, x[:4]) == ("xla", "conv") for (how, _), x in firsts.items()
+    )
 
 
 def memory_error(name):
