@@ -58,10 +58,7 @@ def on_tensorflow():
         )
     firsts = {(x, n): most_to_gain(x, n) for x in ("graph", "xla") for n in (2000, 2048)}
     print(firsts)
-    # XLA fuses the pooling, which is then about as slow as the convolution.
-    return all(
-        x == "slow_pool" or (how, x[:4]) == ("xla", "conv") for (how, _), x in firsts.items()
-    )
+    return set(firsts.values()) == {"slow_pool"}
 
 
 def memory_error(name):
