@@ -9,6 +9,7 @@ from made_up import Script, profile_of
 from noisy_runs import COSTS, QUIET, on, run, slowed
 
 import layerclock
+from layerclock._cli.main import main
 
 
 def words(comparison):
@@ -156,12 +157,17 @@ def test_what_no_median_shows_is_compared(change, part):
     assert layerclock.compare(fit(**change), fit()).parts[part].verdict == "faster"
 
 
-def test_eager_runs_have_a_warm_up_and_compile_nothing():
-    runs = (dataclasses.replace(x, execution="eager") for x in (fit(), fit(compiling=(4000,))))
+def test_eager_runs_have_a_warm_up_and_compile_nothing(tmp_path, capsys):
+    runs = [dataclasses.replace(x, execution="eager") for x in (fit(), fit(compiling=(4000,)))]
     comparison = layerclock.compare(*runs)
     assert comparison.parts["compiling"].verdict == "slower"
     assert "Over the whole run, warm-up: " in words(comparison)
     assert "compiling" not in words(comparison)
+    paths = [str(tmp_path / name) for name in ("before.json", "after.json")]
+    for each, path in zip(runs, paths, strict=True):
+        each.save(path)
+    assert main(["compare", *paths, "--fail-above", "10%"]) == 1
+    assert capsys.readouterr().err == "layerclock: more than 10% slower: warm-up\n"
 
 
 @pytest.mark.parametrize("change", [{"epochs": 1}, {"epochs": 40}, {"compiling": (900,)}])

@@ -13,6 +13,7 @@ import layerclock
 from layerclock._cli import doctor, live, saved_model, script
 from layerclock._errors import gist, log
 from layerclock._export import saving
+from layerclock._export.tables.changes import as_shown
 from layerclock._export.tables.lines import SORTS
 from layerclock._export.text import printable
 from layerclock._model.records import TENSORFLOW_EXECUTIONS
@@ -79,7 +80,7 @@ def _compare(options: argparse.Namespace) -> int:
     if not comparison._is_conclusive:
         raise layerclock.LayerclockError("too few steps were timed for --fail-above. Run more.")
     if slower := comparison.regressions(options.fail_above):
-        names = printable(", ".join(each.name for each in slower))
+        names = printable(", ".join(as_shown(each, comparison) for each in slower))
         print(
             f"layerclock: more than {options.fail_above * 100:g}% slower: {names}", file=sys.stderr
         )

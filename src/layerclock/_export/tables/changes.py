@@ -95,6 +95,12 @@ def _label(change: Change) -> str:
     return change.name + f" ×{len(change._paths):,}" * (len(change._paths) > 1)
 
 
+def as_shown(change: Change, comparison: Comparison) -> str:
+    """The name that the table has for it."""
+    is_part = comparison.parts.get(change.name) is change
+    return _named(change, comparison).name if is_part else change.name
+
+
 def _named(part: Change, comparison: Comparison) -> Change:
     if part.name == "compiling":
         return replace(part, name=_warm_up(comparison))
