@@ -55,7 +55,7 @@ def run_overhead(check: Check) -> None:
     for name in names:
         for size, copies in (("large batch", large), ("launch-bound", 1)):
             title, plain = f"{name}, {size}", overhead.Runner(name, "xla", None, copies)
-            fused, apart = (overhead.Runner(name, "xla", 1, copies, each) for each in (True, False))
+            fused, apart = (overhead.Runner(name, "xla", 1, copies, fused=x) for x in (True, False))
             found[title] = plain, _compare(check, f"{title}, fused", plain, fused)
             _compare(check, f"{title}, not fused", plain, apart)
             _check_owners(check, title, layerclock.report(fused.subject))
